@@ -1,0 +1,1 @@
+"""The KV-cache memory system of an LLM serving engine, for JAX."""

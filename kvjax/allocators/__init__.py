@@ -1,0 +1,1 @@
+"""Free lists and slot-level allocators. Never imports JAX."""

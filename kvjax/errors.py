@@ -1,0 +1,47 @@
+"""Every error that kvjax raises on purpose."""
+
+
+class KVJaxError(Exception):
+    """Base class of kvjax's errors. The operation that raised one changed nothing."""
+
+
+class InvalidArgumentError(KVJaxError, ValueError):
+    """An argument has the wrong type, shape, dtype or range."""
+
+
+class ConfigError(KVJaxError, ValueError):
+    """A model config cannot be read, or has structure that kvjax does not understand."""
+
+
+class PlanError(KVJaxError, ValueError):
+    """No memory plan satisfies the budget and options."""
+
+
+class UnsupportedError(KVJaxError, NotImplementedError):
+    """A back end, platform or combination of features cannot do what was asked."""
+
+
+class SequenceError(KVJaxError, ValueError):
+    """A sequence or step is foreign, released, or in the wrong state for the operation."""
+
+
+class AuditError(KVJaxError):
+    """A page is lost or doubly owned."""
+
+
+class CapacityError(KVJaxError):
+    """Something is full for now; the same call can succeed after a release."""
+
+
+class OutOfPagesError(CapacityError):
+    """A pool cannot supply the pages that were asked for."""
+
+    def __init__(self, message: str, shortfall: int = 0, group: str = "") -> None:
+        super().__init__(message)
+        self.shortfall = shortfall
+        """How many more pages were needed than are free or evictable."""
+        self.group = group
+
+
+class TooManySequencesError(CapacityError):
+    """All `max_running_requests` rows of the request table are in use."""

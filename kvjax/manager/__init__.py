@@ -1,0 +1,1 @@
+"""Sequences, admission, steps and release. Never imports JAX."""

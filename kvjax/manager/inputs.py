@@ -1,0 +1,108 @@
+"""What a step uploads: one packed int32 array, and the map of its fields."""
+
+import dataclasses
+import functools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from kvjax.planning.buckets import Bucket
+
+
+class StepFields(NamedTuple):
+    """The fields of a packed step. Unused room is zero.
+
+    `T` tokens, `B` sequences, `G` tables (the groups other than state groups, in plan order),
+    `S` state groups, `D` drafts. A field that the bucket does not need is empty.
+    """
+
+    counts: Any
+    """[4]: sequences, tokens, tokens at the start that all sequences share, the `ForwardMode`."""
+    rows: Any
+    """[B]: each sequence's row of the request tables."""
+    seq_lens: Any
+    """[B]: lengths with this step's tokens and drafts."""
+    query_lens: Any
+    """[B]: this step's tokens and drafts."""
+    token_ids: Any
+    """[T]: an id that has not arrived yet is `-1 - i`, where `i` is the sequence's index in its
+    previous step."""
+    entry_starts: Any
+    """[G, B]: the first table column that changes."""
+    entry_counts: Any
+    """[G, B]: how many columns change."""
+    entries: Any
+    """[G, num_entries]: the changed columns' pages, sequence after sequence."""
+    copies: Any
+    """[G, 2, num_copies]: source pages, then target pages. Done before the moves."""
+    moves: Any
+    """[G, 2, num_moves]: source slots, then target slots. Reads come before writes, which is
+    the same as doing them in order."""
+    state_slots: Any
+    """[S, 2, B]: the slot to read (0 for a fresh, all-zero state), then the slot to write."""
+    draft_lens: Any
+    """[B] if D: how many of each sequence's last tokens are drafts."""
+    draft_slots: Any
+    """[S, B, D]: where the state after each draft goes."""
+    draft_parents: Any
+    """[B, D] in a tree bucket: each draft's parent among the drafts, or -1 for the last token
+    that is no draft. A parent comes before its children."""
+    encoder_lens: Any
+    """[B] if the model has an encoder: its output's length."""
+    encoder_writes: Any
+    """[B] likewise: 1 where this step must store the encoder's keys and values."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class StepInputs:
+    """A step's changes, for `KVCache.begin`. It is a pytree with one leaf; pass it to `jit`."""
+
+    packed: Any
+    bucket: Bucket
+
+    @classmethod
+    def empty(cls, bucket: Bucket) -> "StepInputs":
+        """A step without sequences. Running it changes nothing, so it serves for warm-up."""
+        return cls(np.zeros(field_map(bucket).size, np.int32), bucket)
+
+    def unpack(self) -> StepFields:
+        """Slice `packed`, which may be a NumPy array or a traced one."""
+        layout = field_map(self.bucket)
+        return StepFields(
+            *(
+                self.packed[start : start + math.prod(shape)].reshape(shape)
+                for start, shape in zip(layout.starts, layout.shapes, strict=True)
+            )
+        )
+
+
+class FieldMap(NamedTuple):
+    starts: StepFields
+    shapes: StepFields
+    size: int
+
+
+@functools.lru_cache(maxsize=1024)
+def field_map(bucket: Bucket) -> FieldMap:
+    seqs, tables, drafts = bucket.num_seqs, bucket.num_tables, bucket.num_drafts
+    shapes = StepFields(
+        counts=(4,),
+        rows=(seqs,),
+        seq_lens=(seqs,),
+        query_lens=(seqs,),
+        token_ids=(bucket.num_tokens,),
+        entry_starts=(tables, seqs),
+        entry_counts=(tables, seqs),
+        entries=(tables, bucket.num_entries),
+        copies=(tables, 2, bucket.num_copies),
+        moves=(tables, 2, bucket.num_moves),
+        state_slots=(bucket.num_states, 2, seqs),
+        draft_lens=(seqs if drafts else 0,),
+        draft_slots=(bucket.num_states, seqs, drafts),
+        draft_parents=(seqs, drafts if bucket.kind == "tree" else 0),
+        encoder_lens=(seqs if bucket.has_encoder else 0,),
+        encoder_writes=(seqs if bucket.has_encoder else 0,),
+    )
+    ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
+    return FieldMap(StepFields(0, *ends[:-1]), shapes, ends[-1])

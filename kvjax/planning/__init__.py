@@ -1,0 +1,1 @@
+"""Layer specs, config readers, layouts and the memory plan. Never imports JAX."""

@@ -1,0 +1,119 @@
+"""The few shapes that a step can have, so that a jitted step compiles once for each."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+BucketKind = Literal["decode", "shared_decode", "extend", "wide", "tree"]
+
+MIN_SHARED_SEQS = 8
+"""Below this many sequences, reading a shared prefix once saves less than merging costs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Bucket:
+    """The static shape of a step.
+
+    Kinds:
+        decode: one token for each sequence.
+        shared_decode: the same, where all sequences start with the same long run of pages.
+        extend: any mix of prefill, decode and chains of drafts.
+        wide: an extend step that also copies pages, or has unusually many table changes.
+        tree: a wide step that verifies trees of drafts.
+    """
+
+    kind: BucketKind
+    num_tokens: int
+    num_seqs: int
+    num_entries: int
+    """Room for changed request-table entries, per table."""
+    num_copies: int = 0
+    """Room for page copies, per table."""
+    num_moves: int = 0
+    """Room for slot moves, per table."""
+    num_tables: int = dataclasses.field(default=1, repr=False)
+    num_states: int = dataclasses.field(default=0, repr=False)
+    num_drafts: int = dataclasses.field(default=0, repr=False)
+    has_encoder: bool = dataclasses.field(default=False, repr=False)
+
+    @property
+    def is_decode(self) -> bool:
+        return self.kind in ("decode", "shared_decode")
+
+    @property
+    def max_query_len(self) -> int:
+        return 1 if self.is_decode else self.num_tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class StepLimits:
+    """What a plan allows in one step."""
+
+    page_size: int
+    max_tokens: int
+    max_seqs: int
+    num_columns: int
+    num_tables: int
+    num_states: int
+    num_draft_tokens: int
+    has_encoder: bool
+    shared_prefix: bool
+
+
+def list_buckets(limits: StepLimits) -> tuple[Bucket, ...]:
+    """List buckets so that the first that fits a step is the cheapest, and one always fits."""
+    max_seqs = min(limits.max_seqs, limits.max_tokens)
+    decode_sizes = [1, *_ladder(4, max_seqs, 2)] if max_seqs > 1 else [1]
+    buckets = [_bucket(limits, "decode", size) for size in decode_sizes]
+    if limits.shared_prefix:
+        sizes = [size for size in decode_sizes if size >= MIN_SHARED_SEQS]
+        buckets += [_bucket(limits, "shared_decode", size) for size in sizes]
+    buckets += [_bucket(limits, "extend", size) for size in _ladder(16, limits.max_tokens, 2)]
+    buckets += _wide_buckets(limits, "wide", _ladder(32, limits.max_tokens, 8))
+    if limits.num_draft_tokens > 1:
+        verify = min(limits.max_tokens, max_seqs * (limits.num_draft_tokens + 1))
+        sizes = sorted({*_ladder(16, verify, 2), *_ladder(verify, limits.max_tokens, 8)})
+        buckets += _wide_buckets(limits, "tree", sizes)
+    return tuple(buckets)
+
+
+def _ladder(first: int, last: int, factor: int) -> list[int]:
+    sizes = []
+    while first < last:
+        sizes.append(first)
+        first *= factor
+    return [*sizes, last]
+
+
+def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int) -> Bucket:
+    num_seqs = min(num_tokens, limits.max_seqs)
+    is_decode = kind in ("decode", "shared_decode")
+    # A sequence's first step also uploads the pages of its cached prefix.
+    prefix_entries = 1024 if is_decode else max(limits.num_columns, 8192)
+    num_entries = prefix_entries + num_tokens // limits.page_size + num_seqs
+    bucket = Bucket(
+        kind,
+        num_tokens,
+        num_seqs,
+        num_entries=min(num_entries, num_seqs * limits.num_columns),
+        num_tables=limits.num_tables,
+        num_states=limits.num_states,
+        num_drafts=0 if is_decode else limits.num_draft_tokens,
+        has_encoder=limits.has_encoder,
+    )
+    if kind not in ("wide", "tree"):
+        return bucket
+    # Only a tree's accepted path moves, and it can span several shared pages.
+    max_moved = limits.num_draft_tokens - 1 if limits.num_draft_tokens > 1 else 0
+    pages_per_seq = 2 + max_moved // limits.page_size + 1 if max_moved else 1
+    return dataclasses.replace(
+        bucket, num_copies=num_seqs * pages_per_seq, num_moves=num_seqs * max_moved
+    )
+
+
+def _wide_buckets(limits: StepLimits, kind: BucketKind, sizes: list[int]) -> Iterator[Bucket]:
+    for size in sizes:
+        bucket = _bucket(limits, kind, size)
+        most = bucket.num_seqs * limits.num_columns
+        for num_entries in _ladder(8 * bucket.num_entries, most, 32):
+            yield dataclasses.replace(bucket, num_entries=num_entries)

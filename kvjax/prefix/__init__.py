@@ -1,0 +1,1 @@
+"""The radix tree, eviction policies and prefix identity. Never imports JAX."""
