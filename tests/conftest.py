@@ -1,0 +1,34 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Virtual devices for the sharding tests. JAX reads this when it is first imported.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Several test processes may share one GPU.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Look up a reference file that is not part of the project, or skip the test."""
+    folder = Path(os.environ.get("KVJAX_TEST_DATA", ROOT.parent / "shared" / "data"))
+
+    def find(name):
+        if not (folder / name).exists():
+            pytest.skip(f"{name} is absent: set KVJAX_TEST_DATA to a folder that holds it")
+        return folder / name
+
+    return find
