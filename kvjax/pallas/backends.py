@@ -1,0 +1,133 @@
+"""Choosing and calling the back end of an op.
+
+An op is a package with the modules `xla`, `gpu` and `tpu`. Each has a function of the op's name.
+The Pallas modules give it a keyword `interpret`, and also have `unsupported(*same arguments)`,
+which returns the reason or None. They may have `slower_than_xla(*same arguments)`.
+"""
+
+import functools
+import importlib
+import importlib.util
+import logging
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Literal, get_args
+
+import jax
+from jax.extend.core import Jaxpr, subjaxprs
+
+from kvjax.errors import InvalidArgumentError, UnsupportedError
+from kvjax.pallas.compat import JAX_VERSION
+
+Backend = Literal["xla", "gpu", "tpu"]
+
+_log = logging.getLogger("kvjax.pallas")
+_TRACE_PREFIX = "kvjax__"
+
+
+def target_platform() -> str:
+    """What the code being traced is compiled for: "cpu", "gpu" or "tpu"."""
+    kind = _target_device()[0].lower()
+    return "cpu" if kind == "cpu" else "tpu" if kind.startswith("tpu") else "gpu"
+
+
+def _target_device() -> tuple[str, Any]:
+    """The target's kind, and a device of that kind unless compiling for absent hardware."""
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    if abstract is None or abstract.device_kind == device.device_kind:
+        return device.device_kind, device
+    return abstract.device_kind, None
+
+
+def _missing_hardware(backend: str) -> str | None:
+    kind, device = _target_device()
+    if target_platform() != backend:
+        return f"the device is {kind!r}, and interpret=True was not given"
+    if backend == "gpu" and device is not None:
+        if getattr(device, "compute_capability", None) != "9.0":
+            return f"the Mosaic GPU kernels need a Hopper card (H100, H200), not {kind!r}"
+        if JAX_VERSION < (0, 11):
+            return f"the Mosaic GPU kernels need JAX 0.11 or later, not {jax.__version__}"
+    return None
+
+
+@functools.cache
+def _warn_once(op: str, reason: str) -> None:
+    _log.warning("%s runs through XLA, which is slower: %s.", op, reason)
+
+
+class Op:
+    """Dispatches the validated arguments of one op."""
+
+    def __init__(self, package: str, name: str) -> None:
+        self._package = package
+        self._name = name
+        self._jitted = functools.cache(self._jit)
+
+    def __call__(self, *args: Any, backend: Backend | None, interpret: bool) -> Any:
+        with jax.named_scope(f"kvjax.{self._name}"):
+            return self._jitted(self._select(args, backend, interpret), interpret)(*args)
+
+    def _module(self, backend: str) -> ModuleType:
+        # Imported on first use, so that nobody pays for another platform's Pallas.
+        return importlib.import_module(f"{self._package}.{backend}")
+
+    def _obstacle(self, args: tuple[Any, ...], backend: str, interpret: bool) -> str | None:
+        if importlib.util.find_spec(f"{self._package}.{backend}") is None:
+            return "it has no kernel for this platform"
+        missing = None if interpret else _missing_hardware(backend)
+        return missing or self._module(backend).unsupported(*args)
+
+    def _select(self, args: tuple[Any, ...], backend: str | None, interpret: bool) -> str:
+        if backend not in (None, *get_args(Backend)):
+            raise InvalidArgumentError(
+                f"backend must be 'xla', 'gpu', 'tpu' or None, not {backend!r}."
+            )
+        choice = backend or target_platform()
+        if choice in ("xla", "cpu"):
+            return "xla"
+        reason = self._obstacle(args, choice, interpret)
+        if backend is not None:
+            if reason:
+                raise UnsupportedError(
+                    f"The {backend!r} back end cannot run {self._name}: {reason}. "
+                    "Use backend='xla', or leave the choice to kvjax."
+                )
+            return backend
+        if reason:
+            _warn_once(self._name, reason)
+            return "xla"
+        slower = getattr(self._module(choice), "slower_than_xla", None)
+        return "xla" if slower and slower(*args) else choice
+
+    def _jit(self, backend: str, interpret: bool) -> Callable[..., Any]:
+        """Under its own `jit`, a kernel is traced and lowered once for all of a model's layers."""
+        kernel = getattr(self._module(backend), self._name)
+
+        def call(*args: Any) -> Any:
+            return kernel(*args) if backend == "xla" else kernel(*args, interpret=interpret)
+
+        call.__name__ = f"{_TRACE_PREFIX}{self._name}__{backend}"
+        return jax.jit(call)
+
+
+def backends_used(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, tuple[str, ...]]:
+    """Trace `fn(*args, **kwargs)` and list the back ends that each op in it runs on.
+
+    `fn` may be one op or a whole model step, jitted or not. Nothing runs and nothing is donated.
+    The result looks like `{"write_kv": ("gpu",), "paged_attention": ("gpu", "xla")}`.
+    """
+    jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn)
+    found: dict[str, set[str]] = {}
+    pending: list[Jaxpr] = [jitted.trace(*args, **kwargs).jaxpr.jaxpr]
+    while pending:
+        jaxpr = pending.pop()
+        for equation in jaxpr.eqns:
+            name = str(equation.params.get("name"))
+            if name.startswith(_TRACE_PREFIX):
+                _, op, backend = name.split("__")
+                found.setdefault(op, set()).add(backend)
+        pending.extend(subjaxprs(jaxpr))
+    return {op: tuple(sorted(backends)) for op, backends in sorted(found.items())}

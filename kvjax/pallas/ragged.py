@@ -1,0 +1,78 @@
+"""What attention needs to know besides the queries and the pages."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RaggedBatch:
+    """`B` sequences whose `T` query tokens lie end to end.
+
+    Padding sequences have no queries and a `kv_len` of 0. Tokens from `query_start_loc[-1]` on
+    are padding. Table columns that no query attends to may hold any page of the pool.
+    """
+
+    table: Array
+    """[R, C]: page ids, by request row."""
+    rows: Array
+    """[B]: each sequence's row of `table`."""
+    kv_lens: Array
+    """[B]: tokens stored, this step's included. The queries are the last of them."""
+    query_start_loc: Array
+    """[B + 1]: where each sequence's queries start, then their total."""
+    max_query_len: int = dataclasses.field(metadata={"static": True})
+    """A bound on any sequence's queries. 1 means decode: token `i` belongs to sequence `i`."""
+    shared_len: Array | None = None
+    """A scalar hint: every real sequence has the same pages for this many tokens."""
+    tree_mask: Array | None = None
+    """[T, M]: whether a query may see each of its sequence's last `M` keys, on top of causality."""
+    q_positions: Array | None = None
+    """[T]: with `tree_mask`, the position by depth, which windows and chunks go by."""
+
+    @property
+    def query_lens(self) -> Array:
+        return self.query_start_loc[1:] - self.query_start_loc[:-1]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AttentionOptions:
+    """`paged_attention`'s options after validation, as the back ends receive them."""
+
+    scale: float = dataclasses.field(metadata={"static": True})
+    causal: bool = dataclasses.field(default=True, metadata={"static": True})
+    window: int | None = dataclasses.field(default=None, metadata={"static": True})
+    chunk: int | None = dataclasses.field(default=None, metadata={"static": True})
+    soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
+    sinks: Array | None = None
+    """float32 [Hq]."""
+    k_scale: Array | None = None
+    """A float32 scalar, as is `v_scale`. For latent pages the two are equal."""
+    v_scale: Array | None = None
+
+    def first_visible(self, position: Any) -> Any:
+        """The first key that a query at `position` sees."""
+        first = position * 0
+        if self.window is not None:
+            first = jnp.maximum(first, position - (self.window - 1))
+        if self.chunk is not None:
+            first = jnp.maximum(first, position - jax.lax.rem(position, self.chunk))
+        return first
+
+
+def find_segments(counts: Array, size: int) -> tuple[Array, Array, Array]:
+    """Lay segments of `counts` items end to end and describe the first `size` places.
+
+    Returns each place's segment, its offset in that segment, and whether any segment reaches it.
+    """
+    ends = jnp.cumsum(counts)
+    places = jnp.arange(size, dtype=jnp.int32)
+    # Comparing all pairs is one fused kernel, where a binary search is a loop of them.
+    method = "compare_all" if size * len(counts) <= 1 << 22 else "scan_unrolled"
+    segment = jnp.searchsorted(ends[:-1], places, side="right", method=method)
+    return segment, places - (ends - counts)[segment], places < ends[-1]
