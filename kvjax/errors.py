@@ -45,3 +45,7 @@ class OutOfPagesError(CapacityError):
 
 class TooManySequencesError(CapacityError):
     """All `max_running_requests` rows of the request table are in use."""
+
+
+class StorageError(KVJaxError):
+    """A store cannot be reached or used, or a stored value is not what it should be."""

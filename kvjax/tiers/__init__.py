@@ -1,0 +1,1 @@
+"""Carries out copy plans: the pinned host pool and the storage back ends."""

@@ -1,0 +1,49 @@
+"""A real Valkey or Redis server on loopback, which a test can kill, freeze and bring back."""
+
+import shutil
+import signal
+import socket
+import subprocess
+import time
+
+import pytest
+
+
+class Server:
+    def __init__(self, folder, *options, tls=False):
+        pytest.importorskip("valkey")
+        program = shutil.which("valkey-server") or shutil.which("redis-server")
+        if not program:
+            pytest.skip("neither valkey-server nor redis-server is installed")
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+        self.url = f"valkey://127.0.0.1:{self.port}"
+        ports = ["--port", "0", "--tls-port"] if tls else ["--port"]
+        self._log = folder / "server.log"
+        self._command = [program, "--bind", "127.0.0.1", *ports, str(self.port), "--save", ""]
+        self._command += ["--dir", str(folder), "--logfile", str(self._log), *map(str, options)]
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        self._log.write_text("")
+        self._process = subprocess.Popen(self._command)
+        while "Ready to accept" not in self._log.read_text():
+            assert self._process.poll() is None, self._log.read_text()
+            time.sleep(0.005)
+
+    def kill(self):
+        self._process.kill()
+        self._process.wait()
+
+    def freeze(self):
+        self._process.send_signal(signal.SIGSTOP)
+
+    def thaw(self):
+        self._process.send_signal(signal.SIGCONT)
