@@ -3,10 +3,9 @@
 import dataclasses
 import math
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16 and the fp8 types)
 import numpy as np
 
-from kvjax.planning.layers import Format
+from kvjax.planning.layers import MLA, Format, RecurrentState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +39,8 @@ class PoolLayout:
     page_size: int
     """Tokens in a page; 1 for recurrent state, where a page is one sequence's state."""
     buffers: tuple[Buffer, ...]
+    num_groups: int = 1
+    """How many groups share the pool. Each has `num_layers` layers and its own pages."""
 
     def shape(self, buffer: Buffer) -> tuple[int, ...]:
         return (self.num_layers * self.num_pages, *buffer.page_shape)
@@ -50,5 +51,19 @@ class PoolLayout:
         return self.num_layers * sum(buffer.page_bytes for buffer in self.buffers)
 
     @property
+    def scale_shape(self) -> tuple[int, int] | None:
+        """The float32 K and V scales of an fp8 pool, a row for each layer of each group."""
+        format = self.format
+        if isinstance(format, RecurrentState) or not self.kv_dtype.startswith("fp8"):
+            return None
+        if isinstance(format, MLA) and format.index_head_dim and format.packed_rows:
+            return None
+        return (self.num_groups * self.num_layers, 2)
+
+    @property
+    def scale_bytes(self) -> int:
+        return 4 * math.prod(self.scale_shape) if self.scale_shape else 0
+
+    @property
     def total_bytes(self) -> int:
-        return self.num_pages * self.page_bytes
+        return self.num_pages * self.page_bytes + self.scale_bytes

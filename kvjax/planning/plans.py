@@ -2,10 +2,14 @@
 
 import dataclasses
 import functools
+import math
 
 from kvjax.planning.buckets import Bucket, StepLimits, list_buckets
+from kvjax.planning.formats import payload_bytes
 from kvjax.planning.layers import Retention
 from kvjax.planning.layout import PoolLayout
+from kvjax.planning.sizes import format_bytes
+from kvjax.planning.spec import ModelSpec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,7 @@ class Group:
     retention: Retention
     arena: int
     layers: tuple[int, ...]
+    """The layers that store into it on this pipeline stage."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +51,14 @@ class LayerRoutes:
     state: Route | None = None
     cross_attention: Route | None = None
 
+    @property
+    def stored(self) -> tuple[Route, ...]:
+        """The routes to data that this layer writes."""
+        routes = (self.attention, self.state, self.cross_attention)
+        return tuple(route for route in routes if route is not None and route.owner)
 
-@dataclasses.dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
     """What is allocated on each device, and the limits that the manager enforces."""
 
@@ -68,6 +79,65 @@ class Plan:
     pair_keys: bool = False
     """Whether the KV at a position also depends on the next token, as an EAGLE draft's does."""
     max_encoder_len: int = 0
+    num_prealloc_rows: int = 0
+    """Rows beyond `max_running_requests`, for requests whose KV is still arriving."""
+    spec: ModelSpec | None = None
+    """The whole target model, before any split."""
+    draft: ModelSpec | None = None
+    kv_dtype: str = "bf16"
+    tp: int = 1
+    """Devices that split the heads of one replica."""
+    dp: int = 1
+    """Data-parallel replicas, each with pools and a manager of its own."""
+    pp: int = 1
+    pp_rank: int = 0
+    """The pipeline stage whose pools these are. Stages differ in nothing that the host sees."""
+    budget_bytes: int | None = None
+
+    def __hash__(self) -> int:
+        # JAX hashes the plan on every call of a jitted step.
+        return hash((self.page_size, self.max_total_tokens, self.table_shape, len(self.routes)))
+
+    def __repr__(self) -> str:
+        groups = ", ".join(group.name for group in self.groups)
+        return (
+            f"Plan({self.max_total_tokens:,} tokens in pages of {self.page_size}, "
+            f"{self.max_running_requests:,} requests, {self.kv_dtype}, groups [{groups}], "
+            f"{format_bytes(self.total_bytes)} on {self.platform})"
+        )
+
+    @property
+    def model_id(self) -> str:
+        """The names and revisions of the target and draft models, for keys of stored pages."""
+        return "+".join(f"{spec.name}@{spec.revision}" for spec in (self.spec, self.draft) if spec)
+
+    @property
+    def num_tables(self) -> int:
+        return sum(group.retention.kind != "state" for group in self.groups)
+
+    @property
+    def table_bytes(self) -> int:
+        return 4 * self.num_tables * math.prod(self.table_shape)
+
+    @property
+    def total_bytes(self) -> int:
+        """What `KVCache.create` allocates on each device."""
+        return sum(pool.total_bytes for pool in self.pools) + self.table_bytes
+
+    @property
+    def bytes_per_token(self) -> int:
+        """One token's KV on one device, over all layers that store any, before padding."""
+        return self._payload_bytes("full", "window", "chunked")
+
+    @property
+    def state_bytes_per_request(self) -> int:
+        """One recurrent state on one device, over all layers, before padding."""
+        return self._payload_bytes("state")
+
+    def _payload_bytes(self, *kinds: str) -> int:
+        routes = (route for layer in self.routes for route in layer.stored)
+        pools = (self.pools[r.pool] for r in routes if self.groups[r.group].retention.kind in kinds)
+        return sum(payload_bytes(pool.format, pool.kv_dtype) for pool in pools)
 
     @functools.cached_property
     def buckets(self) -> tuple[Bucket, ...]:

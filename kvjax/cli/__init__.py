@@ -1,0 +1,5 @@
+"""The `kvjax` command."""
+
+from kvjax.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,270 @@
+"""Turns a model, a budget and options into a `Plan`."""
+
+import dataclasses
+import math
+from typing import Any
+
+from kvjax.errors import InvalidArgumentError, PlanError, UnsupportedError
+from kvjax.planning.dtypes import canonical_dtype
+from kvjax.planning.formats import pool_layout, table_shape
+from kvjax.planning.grouping import Stage, arrange
+from kvjax.planning.layers import MHA, MLA, LayerSpec
+from kvjax.planning.layout import PoolLayout
+from kvjax.planning.limits import MAX_BYTES, MAX_INDEX
+from kvjax.planning.options import PlanOptions
+from kvjax.planning.plans import Arena, Plan
+from kvjax.planning.sizes import format_bytes
+from kvjax.planning.sizing import Counts, Sizer, largest
+from kvjax.planning.spec import ModelSpec
+
+TABLE_SHARE = 20
+"""Unless `max_running_requests` is given, tables take at most one part in this many of memory."""
+SPARE_COLUMNS = 4
+"""Positions past the context, for steps that are prepared before the last one's tokens arrive."""
+
+
+def plan(spec: ModelSpec, memory: int | str | None = None, **options: Any) -> Plan:
+    """Plan a cache without looking at any device. The options are those of `kvjax.plan`."""
+    return Planner(spec, PlanOptions.parse({"memory": memory, **options})).solve()
+
+
+class Planner:
+    """Finds the most memory that the sizing rules may divide, such that the whole plan fits."""
+
+    def __init__(self, spec: ModelSpec, options: PlanOptions) -> None:
+        if not isinstance(spec, ModelSpec):
+            raise InvalidArgumentError(
+                f"plan takes a ModelSpec, not {type(spec).__name__}. Use ModelSpec.from_hf."
+            )
+        self.spec, self.options = spec, options
+        self.draft = _draft_spec(spec, options)
+        is_auto = isinstance(options.kv_dtype, str) and options.kv_dtype == "auto"
+        self.kv_dtype = spec.dtype if is_auto else canonical_dtype(options.kv_dtype)
+        self.context_len = options.context_len or spec.context_len
+        self.max_encoder_len = spec.max_encoder_len and (
+            options.max_encoder_len or spec.max_encoder_len
+        )
+        fixed = (
+            options.swa_full_tokens_ratio,
+            options.max_window_tokens,
+            options.max_encoder_tokens,
+        )
+        self.stages = arrange(
+            [_adapt(layer, options) for layer in spec.layers],
+            [_adapt(layer, options) for layer in self.draft.layers] if self.draft else [],
+            tp=options.tp,
+            pp=options.pp,
+            share=not any(fixed),
+        )
+        self.groups = self.stages[0].groups
+        self.kinds = [group.retention.kind for group in self.groups]
+        self.layouts = [self._smallest_layouts(stage) for stage in self.stages]
+        self.sizers = list(map(self._sizer, self.stages, self.layouts))
+
+    def solve(self) -> Plan:
+        budget = self.options.budget_bytes
+        if budget is None and self.options.max_total_tokens is None:
+            raise InvalidArgumentError("Give memory, max_total_tokens or both.")
+        limit = MAX_BYTES if budget is None else budget
+        usable = largest(max(0, limit), lambda usable: self._fits(self.counts(usable), limit))
+        counts = self.counts(usable)
+        if not _is_viable(counts) or not self._fits(counts, limit):
+            raise self._shortfall(limit)
+        wanted = self.options.max_total_tokens
+        if budget is None and wanted and counts.num_tokens <= wanted - self.options.page_size:
+            self._check_addressable(wanted)
+        return self._build(counts)
+
+    def counts(self, usable: int) -> Counts:
+        """What every stage can hold in `usable` bytes of pages."""
+        stages = [sizer.counts(usable) for sizer in self.sizers]
+        return Counts(
+            min(counts.num_tokens for counts in stages),
+            min(counts.num_requests for counts in stages),
+            tuple(map(min, zip(*(counts.units for counts in stages), strict=True))),
+        )
+
+    def _smallest_layouts(self, stage: Stage) -> list[PoolLayout]:
+        return self._layouts(stage, [2] * len(self.groups))
+
+    def _layouts(self, stage: Stage, arena_pages: list[int]) -> list[PoolLayout]:
+        return [
+            pool_layout(
+                pool.format,
+                num_layers=pool.num_layers,
+                num_pages=arena_pages[pool.arena],
+                page_size=self.options.page_size,
+                kv_dtype=self.kv_dtype,
+                platform=self.options.platform,
+                name=pool.name,
+                num_groups=pool.num_groups,
+            )
+            for pool in stage.pools
+        ]
+
+    def _sizer(self, stage: Stage, layouts: list[PoolLayout]) -> Sizer:
+        arena_bytes = [0] * len(self.groups)
+        for pool, layout in zip(stage.pools, layouts, strict=True):
+            arena_bytes[pool.arena] += -(-layout.page_bytes // layout.page_size)
+        return Sizer(
+            self.options,
+            [group.retention for group in self.groups],
+            [arena_bytes[group.arena] for group in self.groups],
+            self.context_len,
+            self.max_encoder_len,
+        )
+
+    def _arena_pages(self, counts: Counts) -> list[int]:
+        """The pages of each arena, the reserved one included."""
+        pages = [1] * (1 + max(group.arena for group in self.groups))
+        for group, kind, units in zip(self.groups, self.kinds, counts.units, strict=True):
+            pages[group.arena] += units if kind == "state" else units // self.options.page_size
+        return pages
+
+    def _table(self, counts: Counts) -> tuple[int, int, int]:
+        """The number of running requests, and the rows and columns of a request table."""
+        options = self.options
+        spare = SPARE_COLUMNS + options.num_draft_tokens
+        longest, num_requests = self.context_len, counts.num_requests
+        if "full" in self.kinds:
+            # A sequence cannot outgrow the pool, so a long context costs a small plan nothing.
+            arena = self.groups[self.kinds.index("full")].arena
+            longest = min(longest, (self._arena_pages(counts)[arena] - 1) * options.page_size)
+        num_columns = -(-max(longest + spare, self.max_encoder_len) // options.page_size)
+        tokens = [n for n, kind in zip(counts.units, self.kinds, strict=True) if kind != "state"]
+        if options.max_running_requests is None and tokens:
+            row_bytes = 4 * len(tokens) * num_columns
+            affordable = (options.budget_bytes or MAX_BYTES) // TABLE_SHARE // row_bytes
+            most = min(affordable, min(tokens) // options.page_size, MAX_INDEX // num_columns)
+            num_requests = min(num_requests, max(1, most))
+        num_rows = num_requests + self.sizers[0].prealloc_rows(num_requests)
+        return num_requests, *table_shape(num_rows, num_columns, options.platform)
+
+    def _needed_bytes(self, counts: Counts) -> float:
+        """The bytes on the fullest stage, or infinity if int32 cannot address them."""
+        pages = self._arena_pages(counts)
+        _, num_rows, num_columns = self._table(counts)
+        num_tables = len(self.kinds) - self.kinds.count("state")
+        most = 0
+        for stage, layouts in zip(self.stages, self.layouts, strict=True):
+            total = 4 * num_tables * num_rows * num_columns
+            for pool, layout in zip(stage.pools, layouts, strict=True):
+                if pages[pool.arena] * layout.num_layers * layout.page_size > MAX_INDEX:
+                    return math.inf
+                total += dataclasses.replace(layout, num_pages=pages[pool.arena]).total_bytes
+            most = max(most, total)
+        return most
+
+    def _fits(self, counts: Counts, budget: int) -> bool:
+        return not _is_viable(counts) or self._needed_bytes(counts) <= budget
+
+    def _check_addressable(self, num_tokens: int) -> None:
+        if any(kind in ("full", "window", "chunked") for kind in self.kinds):
+            raise PlanError(
+                f"max_total_tokens={num_tokens:,} needs more slots than the {MAX_INDEX:,} that "
+                "int32 can address in one pool, over all its layers. Lower it."
+            )
+
+    def _shortfall(self, budget: int) -> PlanError:
+        least = 1 + largest(MAX_BYTES, lambda usable: not _is_viable(self.counts(usable)))
+        counts = self.counts(least)
+        needed = self._needed_bytes(counts)
+        if not _is_viable(counts) or needed == math.inf:
+            return PlanError(
+                "With these options some group has no page, or more than the "
+                f"{MAX_INDEX:,} slots that int32 can address, whatever the memory. Check "
+                "max_total_tokens, max_window_tokens, max_mamba_cache_size and the ratios."
+            )
+        needed = max(int(needed), least)
+        remedies = ["give more memory", "use a smaller kv_dtype or page_size", "raise tp"]
+        given = ("max_running_requests", "max_window_tokens", "max_mamba_cache_size")
+        remedies += [f"lower {name}" for name in given if getattr(self.options, name)]
+        if self.options.mem_fraction_static:
+            remedies.append("raise mem_fraction_static")
+        return PlanError(
+            f"The smallest cache for this model needs {format_bytes(needed)}, but the budget is "
+            f"{format_bytes(budget)}: {format_bytes(needed - budget)} short. To make it fit, "
+            f"{', '.join(remedies[:-1])}, or {remedies[-1]}."
+        )
+
+    def _step_tokens(self, counts: Counts, num_requests: int) -> int:
+        """A step's tokens need room in every group that holds the decoder's tokens."""
+        pages = self._arena_pages(counts)
+        arenas = [g.arena for g in self.groups if g.retention.kind not in ("state", "encoder")]
+        room = [(pages[a] - 1) // arenas.count(a) * self.options.page_size for a in arenas]
+        default = min(room, default=max(self.context_len, num_requests))
+        return self.options.max_step_tokens or default
+
+    def _build(self, counts: Counts) -> Plan:
+        options = self.options
+        stage, pages = self.stages[options.pp_rank], self._arena_pages(counts)
+        num_requests, num_rows, num_columns = self._table(counts)
+        if num_rows * num_columns > MAX_INDEX:
+            raise PlanError(
+                f"A request table of {num_rows:,} rows and {num_columns:,} columns has more than "
+                f"{MAX_INDEX:,} entries. Lower max_running_requests or context_len, or raise "
+                "page_size."
+            )
+        arenas = tuple(
+            Arena(
+                "+".join(group.name for group in self.groups if group.arena == arena),
+                num_pages,
+                tuple(index for index, pool in enumerate(stage.pools) if pool.arena == arena),
+            )
+            for arena, num_pages in enumerate(pages)
+        )
+        return Plan(
+            page_size=options.page_size,
+            context_len=self.context_len,
+            max_running_requests=num_requests,
+            max_total_tokens=counts.num_tokens,
+            pools=tuple(self._layouts(stage, pages)),
+            arenas=arenas,
+            groups=stage.groups,
+            routes=stage.routes,
+            table_shape=(num_rows, num_columns),
+            max_step_tokens=self._step_tokens(counts, num_requests),
+            platform=options.platform,
+            num_draft_tokens=options.num_draft_tokens,
+            pair_keys=self.draft is not None if options.pair_keys is None else options.pair_keys,
+            max_encoder_len=self.max_encoder_len,
+            num_prealloc_rows=self.sizers[0].prealloc_rows(num_requests),
+            spec=self.spec,
+            draft=self.draft,
+            kv_dtype=self.kv_dtype,
+            tp=options.tp,
+            dp=options.dp,
+            pp=options.pp,
+            pp_rank=options.pp_rank,
+            budget_bytes=options.budget_bytes,
+        )
+
+
+def _is_viable(counts: Counts) -> bool:
+    return min(counts.num_tokens, counts.num_requests, *counts.units) > 0
+
+
+def _draft_spec(spec: ModelSpec, options: PlanOptions) -> ModelSpec | None:
+    if not isinstance(options.draft, str):
+        return options.draft
+    if not spec.mtp_layers:
+        raise PlanError(
+            'draft="mtp" needs multi-token-prediction layers, and this model declares none. '
+            "Give the draft model's ModelSpec."
+        )
+    return dataclasses.replace(spec, layers=spec.mtp_layers, mtp_layers=())
+
+
+def _adapt(layer: LayerSpec, options: PlanOptions) -> LayerSpec:
+    """Apply the options that choose between formats for the same layer."""
+    attention = layer.attention
+    if isinstance(attention, MHA) and options.heavy_channel_num:
+        attention = dataclasses.replace(attention, heavy_channel_num=options.heavy_channel_num)
+    elif isinstance(attention, MLA):
+        if options.heavy_channel_num:
+            raise UnsupportedError("Double sparsity (heavy_channel_num) does not work with MLA.")
+        if options.nsa_packed_rows is not None:
+            attention = dataclasses.replace(attention, packed_rows=options.nsa_packed_rows)
+        if options.nsa_fp8_index is not None:
+            attention = dataclasses.replace(attention, fp8_index=options.nsa_fp8_index)
+    return dataclasses.replace(layer, attention=attention)
