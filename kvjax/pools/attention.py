@@ -1,0 +1,182 @@
+"""Attention over a cache."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kvjax.errors import InvalidArgumentError
+from kvjax.pallas import Backend, RaggedBatch
+from kvjax.pallas.checks import as_floats, as_indices
+from kvjax.pools.base import Kernels
+from kvjax.pools.batch import Batch
+from kvjax.pools.cache import KVCache
+from kvjax.pools.checks import as_count, check_type
+from kvjax.pools.layer_io import Site
+from kvjax.pools.mha import DoubleSparseTokenToKVPool
+from kvjax.pools.mla import NSATokenToKVPool
+from kvjax.pools.routing import Role
+from kvjax.pools.sharding import PER_HEAD, PER_REPLICA, Split, num_shards
+
+
+def attend(
+    q: ArrayLike,
+    cache: KVCache,
+    layer: ArrayLike,
+    batch: Batch,
+    *,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    cross: bool = False,
+    selected: ArrayLike | None = None,
+    group: str | int | None = None,
+    backend: Backend | None = None,
+) -> Array:
+    """Attend `q [T, Hq, D]` to what each token's sequence has stored, giving `[T, Hq, Dv]`.
+
+    Write the step's own tokens first. The layer's window or chunk, fp8 scales and any tree of
+    drafts are applied for you. Padding rows may hold anything and give zeros. For MLA, `q` is the
+    absorbed query `[T, Hq, R + Q]` and the result is `[T, Hq, R]`.
+
+    Args:
+        scale: multiplies the scores. By default `D ** -0.5`; MLA models must give theirs.
+        causal: False lets each token see all of its sequence so far.
+        window: keys that a token sees, its own included, if fewer than the layer keeps.
+        soft_cap: scores become `soft_cap * tanh(scores / soft_cap)`.
+        sinks: `[Hq]` logits that join the softmax and have no value.
+        cross: attend to the encoder's output, as stored by `cache.write_cross`.
+        selected: `[T, K]` or `[T, Hq, K]` distinct indices into the sequence, padded with -1, as
+            `select_tokens` gives. Only those keys are read, and only if they are visible anyway.
+        group: with a traced layer: see `KVCache`.
+        backend: runs or raises. By default, the cache's.
+    """
+    site = _site(cache, "cross_attention" if cross else "attention", layer, batch, group, backend)
+    queries = _as_heads(site, "q", q)
+    options = _visibility(site, causal, window) | {"scale": scale, "soft_cap": soft_cap}
+    if sinks is not None:
+        sinks = as_floats("sinks", sinks, queries.shape[1:2])
+    by_head = np.ndim(selected) == 3 if selected is not None else False
+    if selected is not None:
+        shape = (*queries.shape[: 1 + by_head], None)
+        selected = as_indices("selected", selected, shape)
+
+    def local(site: Site, q: Array, sinks: Array | None, selected: Array | None) -> Array:
+        index, ragged = site.place.index, ragged_batch(site, causal and not cross)
+        return site.pool.attend(q, index, ragged, sinks=sinks, selected=selected, **options)
+
+    splits = PER_HEAD, Split(replicas=False, tensor_axis=0), PER_HEAD if by_head else PER_REPLICA
+    with jax.named_scope("kvjax.attend"):
+        return site.run(local, (queries, sinks, selected), splits, PER_HEAD)
+
+
+def select_tokens(
+    q: ArrayLike,
+    cache: KVCache,
+    layer: ArrayLike,
+    batch: Batch,
+    *,
+    weights: ArrayLike | None = None,
+    top_k: int | None = None,
+    group: str | int | None = None,
+) -> Array:
+    """The visible keys that score best for each token, best first, for `attend(selected=...)`.
+
+    NSA: `q [T, Hi, I]` are the indexer's queries, a key scores the sum over heads of
+    `weights [T, Hi]` times `relu(q . index key)`, and the result is `[T, top_k]`. `top_k` is the
+    model's `index_topk` by default.
+
+    Double sparsity: `q [T, Hq, C]` are the queries' heavy channels, a key scores `q . label`, and
+    the result is `[T, Hq, top_k]`.
+    """
+    site = _site(cache, "attention", layer, batch, group, None)
+    options: dict[str, Any] = _visibility(site, True, None)
+    if isinstance(site.pool, NSATokenToKVPool):
+        options["top_k"] = site.pool._format.index_topk or None if top_k is None else top_k
+        queries = as_floats("q", q, (site.num_tokens, None, None))
+        extra = {"weights": as_floats("weights", weights, queries.shape[:2])}
+        split = PER_REPLICA
+    elif isinstance(site.pool, DoubleSparseTokenToKVPool) and weights is None:
+        options["top_k"], queries, extra, split = top_k, _as_heads(site, "q", q), {}, PER_HEAD
+    else:
+        raise InvalidArgumentError(
+            "select_tokens needs a layer with index keys, and weights; or a layer with labels "
+            f"(heavy_channel_num), and no weights. Layer {site.place.layer} is "
+            f"{site.pool.layout.format}."
+        )
+
+    def local(site: Site, q: Array, extra: dict[str, Array]) -> Array:
+        ragged = ragged_batch(site, True)
+        return site.pool.select_tokens(q, site.place.index, ragged, **extra, **options)
+
+    return site.run(local, (queries, extra), (split, split), split)
+
+
+def ragged_batch(site: Site, causal: bool) -> RaggedBatch:
+    """One device's batch as the kernels take it."""
+    batch, kind = site.batch, site.plan.groups[site.place.group].retention.kind
+    assert site.table is not None
+    kv_lens = batch.encoder_lens if kind == "encoder" else batch.seq_lens
+    assert kv_lens is not None
+    is_shared = batch.bucket.kind == "shared_decode" and kind == "full"
+    is_tree = batch.tree_mask is not None and causal
+    return RaggedBatch(
+        site.table.req_to_token,
+        batch.rows,
+        kv_lens,
+        batch.query_start_loc,
+        batch.bucket.max_query_len,
+        shared_len=batch.counts[2] if is_shared else None,
+        tree_mask=batch.tree_mask if is_tree else None,
+        q_positions=batch.positions if is_tree else None,
+    )
+
+
+def _site(
+    cache: KVCache,
+    role: Role,
+    layer: ArrayLike,
+    batch: Batch,
+    group: str | int | None,
+    backend: Backend | None,
+) -> Site:
+    check_type("cache", cache, KVCache, "KVCache.create")
+    site = cache._site(role, layer, batch, group)
+    if backend is None:
+        return site
+    kernels = Kernels(backend, site.pool.kernels.interpret)
+    return dataclasses.replace(site, pool=dataclasses.replace(site.pool, kernels=kernels))
+
+
+def _as_heads(site: Site, name: str, q: ArrayLike) -> Array:
+    queries = as_floats(name, q, (site.num_tokens, None, None))
+    tp = num_shards(site.placement)[1]
+    if queries.shape[1] % tp:
+        raise InvalidArgumentError(
+            f"The {queries.shape[1]} heads of {name} do not divide among tp={tp} devices."
+        )
+    return queries
+
+
+def _visibility(site: Site, causal: bool, window: int | None) -> dict[str, Any]:
+    """Which keys a query sees, by the layer's retention and the caller's wishes."""
+    retention = site.plan.groups[site.place.group].retention
+    if window is not None:
+        window = as_count("window", window)
+    if retention.kind == "window":
+        if window is not None and window > retention.num_tokens:
+            raise InvalidArgumentError(
+                f"Layer {site.place.layer} keeps only {retention.num_tokens} tokens, so it cannot "
+                f"attend to window={window}."
+            )
+        window = window or retention.num_tokens
+    return {
+        "causal": causal and retention.kind != "encoder",
+        "window": window,
+        "chunk": retention.num_tokens if retention.kind == "chunked" else None,
+    }

@@ -1,0 +1,288 @@
+"""What every pool can do with its bytes, whatever they mean."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Self, TypedDict, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from kvjax.errors import InvalidArgumentError
+from kvjax.pallas import Backend
+from kvjax.pallas.backends import target_platform
+from kvjax.pallas.checks import Shape, as_indices
+from kvjax.planning import pool_layout
+from kvjax.planning.layers import Format
+from kvjax.planning.layout import Buffer, PoolLayout
+from kvjax.pools import storage
+from kvjax.pools.checks import STATIC, as_count, as_layer, check_alive, check_distinct, is_traced
+from kvjax.pools.sharding import WHOLE, Placement, Split, allocate
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernels:
+    """Which back end a pool's ops ask for."""
+
+    backend: Backend | None = None
+    interpret: bool = False
+
+    def __post_init__(self) -> None:
+        if self.backend not in (None, *get_args(Backend)):
+            raise InvalidArgumentError(
+                f"backend must be 'xla', 'gpu', 'tpu' or None, not {self.backend!r}."
+            )
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {"backend": self.backend, "interpret": self.interpret}
+
+
+class PoolOptions(TypedDict, total=False):
+    """The keywords that every pool's `create` takes."""
+
+    start_layer: int
+    """The id of the first layer, for a pipeline stage. By default 0."""
+    platform: str | None
+    """Whose layout to use, such as "tpu-v6e" on a laptop. By default the device's."""
+    device: jax.Device | None
+    backend: Backend | None
+    """Runs or raises. By default each op takes the fastest that suits it."""
+    interpret: bool
+    """Run a Pallas back end in its interpreter."""
+
+
+class BufferInfos(NamedTuple):
+    """One entry per buffer and layer: all of the first buffer's layers, then the next buffer's."""
+
+    addresses: list[int]
+    lengths: list[int]
+    page_bytes: list[int]
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Pool:
+    """Pages of one format for several layers.
+
+    A method that changes a pool returns a new one. That is in place under `jit` with the pool
+    donated, and a copy otherwise. Negative slots and pages are padding. Ids on the host are
+    checked; a traced id that is out of range is treated as padding.
+    """
+
+    buffers: tuple[Array, ...]
+    """`[num_layers * num_pages, *page_shape]`, in the order of `layout.buffers`."""
+    scales: Array | None
+    """float32 `[num_layers, 2]` for fp8: what each layer's keys and values are divided by."""
+    layout: PoolLayout = dataclasses.field(metadata=STATIC)
+    start_layer: int = dataclasses.field(default=0, metadata=STATIC)
+    kernels: Kernels = dataclasses.field(default=Kernels(), metadata=STATIC)
+
+    @classmethod
+    def _create(
+        cls,
+        format: Format,
+        size: int,
+        *,
+        page_size: int,
+        dtype: object,
+        layer_num: int,
+        start_layer: int = 0,
+        platform: str | None = None,
+        device: jax.Device | None = None,
+        backend: Backend | None = None,
+        interpret: bool = False,
+    ) -> Self:
+        num_pages, rest = divmod(as_count("size", size), as_count("page_size", page_size))
+        if rest:
+            raise InvalidArgumentError(f"size={size} is no multiple of page_size={page_size}.")
+        layout = pool_layout(
+            format,
+            num_layers=layer_num,
+            num_pages=num_pages + 1,
+            page_size=page_size,
+            kv_dtype=dtype,
+            platform=platform or (device.platform if device else target_platform()),
+        )
+        first, kernels = as_count("start_layer", start_layer, low=0), Kernels(backend, interpret)
+        return cls(*allocate_pool(layout, device), layout, first, kernels)
+
+    @property
+    def page_size(self) -> int:
+        return self.layout.page_size
+
+    @property
+    def size(self) -> int:
+        """Usable slots. They follow the reserved page 0."""
+        return (self.layout.num_pages - 1) * self.page_size
+
+    @property
+    def layer_num(self) -> int:
+        return self.layout.num_layers
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}(size={self.size}, page_size={self.page_size}, "
+            f"layer_num={self.layer_num}, dtype={self.layout.kv_dtype!r}, {self.layout.format})"
+        )
+
+    def with_buffers(self, buffers: Sequence[Array]) -> Self:
+        """This pool over other arrays of the same shapes and types."""
+        old, new = ([(b.shape, str(b.dtype)) for b in each] for each in (self.buffers, buffers))
+        if old != new:
+            raise InvalidArgumentError(f"This pool's buffers are {old}, not {new}.")
+        return dataclasses.replace(self, buffers=tuple(buffers))
+
+    def move_kv_cache(self, tgt_loc: ArrayLike, src_loc: ArrayLike) -> Self:
+        """Copy slots in every layer, scales, labels and index keys included. They may overlap."""
+        return self._move(tgt_loc, src_loc, whole_pages=False)
+
+    def move_pages(self, tgt_pages: ArrayLike, src_pages: ArrayLike) -> Self:
+        """`move_kv_cache` for whole pages."""
+        return self._move(tgt_pages, src_pages, whole_pages=True)
+
+    def get_cpu_copy(self, indices: ArrayLike) -> dict[str, np.ndarray]:
+        """Everything stored for these slots: `[num_layers, len(indices), ...]` by buffer name."""
+        slots = self._slots_in_all_layers(self._as_slots("indices", indices, low=0))
+        copy = {
+            buffer.name: storage.take_rows(self.layout, self.buffers, which, slots)
+            for which, buffer in enumerate(self.layout.buffers)
+        }
+        if self.scales is not None:
+            copy["scales"] = self.scales
+        return jax.device_get(copy)
+
+    def load_cpu_copy(self, kv_cache_cpu: Mapping[str, ArrayLike], indices: ArrayLike) -> Self:
+        """Store a `get_cpu_copy` of this pool, or of one with its format and scales, in slots."""
+        targets = self._as_targets("indices", indices)
+        self._check_copy(kv_cache_cpu, len(targets))
+        slots, buffers = self._slots_in_all_layers(targets).reshape(-1), self.buffers
+        with jax.named_scope("kvjax.load_cpu_copy"):
+            for which, buffer in enumerate(self.layout.buffers):
+                rows = jnp.asarray(kv_cache_cpu[buffer.name])
+                rows = rows.reshape(len(slots), *rows.shape[2:])
+                buffers = storage.put_rows(self.layout, buffers, which, slots, rows)
+        return dataclasses.replace(self, buffers=buffers)
+
+    def get_kv_size_bytes(self) -> int:
+        """Bytes on each device, with the reserved page, padding, scales, labels and index keys."""
+        return self.layout.total_bytes
+
+    def get_contiguous_buf_infos(self, device: jax.Device | None = None) -> BufferInfos:
+        """Addresses for a transfer engine. In-place steps keep them valid.
+
+        Args:
+            device: whose part to describe, if the pool lies on several.
+        """
+        check_alive("pool", self)
+        infos = BufferInfos([], [], [])
+        for array, buffer in zip(self.buffers, self.layout.buffers, strict=True):
+            shards = [shard for shard in array.addressable_shards if device in (None, shard.device)]
+            if len(shards) != 1:
+                raise InvalidArgumentError(
+                    f"Pass one of the pool's devices as device: {array.sharding.device_set}."
+                )
+            start = shards[0].data.block_until_ready().unsafe_buffer_pointer()
+            length = self.layout.num_pages * buffer.page_bytes
+            infos.addresses.extend(range(start, start + self.layer_num * length, length))
+            infos.lengths.extend([length] * self.layer_num)
+            infos.page_bytes.extend([buffer.page_bytes] * self.layer_num)
+        return infos
+
+    def _move(self, targets: ArrayLike, sources: ArrayLike, *, whole_pages: bool) -> Self:
+        self._check_usable()
+        last = self.layout.num_pages * (1 if whole_pages else self.page_size) - 1
+        to = as_indices("The targets", targets, (None,), high=last)
+        source = as_indices("The sources", sources, to.shape, high=last)
+        check_distinct("The list of targets", to)
+        if not len(to):
+            return self
+        with jax.named_scope("kvjax.move_pages" if whole_pages else "kvjax.move_slots"):
+            buffers = storage.move(self.layout, self.buffers, to, source, whole_pages=whole_pages)
+        return dataclasses.replace(self, buffers=buffers)
+
+    def _check_usable(self) -> None:
+        check_alive("pool", self)
+        if self.buffers[0].shape != self.layout.shape(self.layout.buffers[0]):
+            raise InvalidArgumentError(
+                "This pool is split over a mesh. Use the cache's methods, or call this one "
+                "inside shard_map with cache.partition_specs()."
+            )
+
+    def _check_copy(self, copy: Mapping[str, Any], num_slots: int) -> None:
+        slots = jax.ShapeDtypeStruct((self.layer_num, num_slots), jnp.int32)
+        wanted = {
+            buffer.name: jax.eval_shape(
+                lambda b, s, which=which: storage.take_rows(self.layout, b, which, s),
+                self.buffers,
+                slots,
+            )
+            for which, buffer in enumerate(self.layout.buffers)
+        } | ({} if self.scales is None else {"scales": self.scales})
+        needed = _describe(wanted)
+        given = _describe(copy) if isinstance(copy, Mapping) else type(copy).__name__
+        if given != needed:
+            raise InvalidArgumentError(f"These slots need a copy of {needed}, not {given}.")
+        if self.scales is None or is_traced(self.scales) or is_traced(copy["scales"]):
+            return
+        if not np.array_equal(self.scales, copy["scales"]):
+            raise InvalidArgumentError(
+                "The copy was quantised with other fp8 scales. Give this pool the same ones "
+                "with with_scales()."
+            )
+
+    def _as_slots(self, name: str, loc: ArrayLike, shape: Shape = (None,), **limits: int) -> Any:
+        self._check_usable()
+        return as_indices(name, loc, shape, high=self.size + self.page_size - 1, **limits)
+
+    def _as_targets(self, name: str, loc: ArrayLike, shape: Shape = (None,)) -> Any:
+        slots = self._as_slots(name, loc, shape)
+        check_distinct(name, slots)
+        return slots
+
+    def _index(self, layer_id: ArrayLike) -> Any:
+        end = self.start_layer + self.layer_num
+        return as_layer(layer_id, self.start_layer, end) - self.start_layer
+
+    def _in_layer(self, index: Any, slots: Any) -> Array:
+        return storage.in_layer(index, self.size + self.page_size, self.layer_num, slots)
+
+    def _slots_in_all_layers(self, slots: Any) -> Array:
+        return self._in_layer(jnp.arange(self.layer_num, dtype=jnp.int32)[:, None], slots)
+
+    def _or_nan(self, index: Any, result: Array) -> Array:
+        """Tracing cannot raise for a layer that is out of range, so make the mistake plain."""
+        if not is_traced(index):
+            return result
+        return jnp.where((index >= 0) & (index < self.layer_num), result, jnp.nan)
+
+
+def _describe(arrays: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: f"{getattr(array, 'dtype', type(array).__name__)}{list(np.shape(array))}"
+        for name, array in sorted(arrays.items())
+    }
+
+
+def buffer_split(buffer: Buffer) -> Split:
+    return Split(tensor_axis=None if buffer.shard_axis is None else buffer.shard_axis + 1)
+
+
+def pool_splits(pool: Pool) -> Any:
+    """The pool with a `Split` in place of each array."""
+    buffers: Any = tuple(map(buffer_split, pool.layout.buffers))
+    scales: Any = None if pool.scales is None else WHOLE
+    return dataclasses.replace(pool, buffers=buffers, scales=scales)
+
+
+def allocate_pool(
+    layout: PoolLayout, where: Placement | jax.Device | None
+) -> tuple[storage.Buffers, Array | None]:
+    """Zeroed buffers, and scales of one."""
+    buffers = tuple(
+        allocate(layout.shape(buffer), buffer.dtype, buffer_split(buffer), where)
+        for buffer in layout.buffers
+    )
+    shape = layout.scale_shape
+    return buffers, None if shape is None else allocate(shape, "float32", WHOLE, where, fill=1)

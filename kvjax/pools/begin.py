@@ -1,0 +1,105 @@
+"""Applies a step's changes on one device, and works out where its tokens go."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from kvjax.manager.inputs import StepFields, StepInputs
+from kvjax.pallas.ragged import find_segments
+from kvjax.planning.buckets import Bucket
+from kvjax.planning.plans import Plan
+from kvjax.pools.base import Pool
+from kvjax.pools.batch import Batch, draft_ancestry
+from kvjax.pools.table import ReqToTokenPool
+
+Tables = tuple[ReqToTokenPool | None, ...]
+
+
+def begin_step(
+    plan: Plan, pools: tuple[Pool, ...], tables: Tables, inputs: StepInputs
+) -> tuple[tuple[Pool, ...], Tables, Batch]:
+    fields = dataclasses.replace(inputs, packed=inputs.packed.reshape(-1)).unpack()
+    new_pools, new_tables = list(pools), list(tables)
+    with_tables = [(group, table) for group, table in enumerate(tables) if table is not None]
+    for number, (group, table) in enumerate(with_tables):
+        new_tables[group] = table.write_cache_indices(
+            fields.entries[number],
+            fields.rows,
+            fields.entry_starts[number],
+            fields.entry_counts[number],
+        )
+    # A page that one group copies from may be another's target only after it was freed, so
+    # groups that share an arena go together, and all their reads come first.
+    for arena_index, arena in enumerate(plan.arenas):
+        groups = [plan.groups[group] for group, _ in with_tables]
+        numbers = [number for number, group in enumerate(groups) if group.arena == arena_index]
+        for index in arena.pools if numbers else ():
+            pool = new_pools[index].move_pages(*_targets_and_sources(fields.copies, numbers))
+            new_pools[index] = pool.move_kv_cache(*_targets_and_sources(fields.moves, numbers))
+    batch = _batch(plan, tuple(new_tables), fields, inputs.bucket)
+    return tuple(new_pools), tuple(new_tables), batch
+
+
+def _targets_and_sources(pairs: Array, numbers: list[int]) -> tuple[Array, Array]:
+    sources, targets = jnp.concatenate([pairs[number] for number in numbers], axis=1)
+    return jnp.where(targets > 0, targets, -1), sources
+
+
+def _batch(plan: Plan, tables: Tables, fields: StepFields, bucket: Bucket) -> Batch:
+    if bucket.is_decode:
+        real = fields.query_lens > 0
+        seq, indices = jnp.arange(bucket.num_seqs, dtype=jnp.int32), fields.seq_lens - 1
+    else:
+        seq, offset, real = find_segments(fields.query_lens, bucket.num_tokens)
+        indices = (fields.seq_lens - fields.query_lens)[seq] + offset
+    seq, indices = jnp.where(real, seq, -1), jnp.where(real, indices, 0)
+    positions, tree_mask = indices, None
+    if bucket.kind == "tree":
+        positions, tree_mask = draft_ancestry(fields, seq, indices)
+
+    def token_slots(table: ReqToTokenPool) -> Array:
+        column, offset = jnp.divmod(indices, plan.page_size)
+        if bucket.is_decode:
+            page = table.get_last_loc(fields.rows, column + 1)
+        else:
+            page = table.req_to_token.at[fields.rows[seq], column].get(mode="clip")
+        return jnp.where(real, page * plan.page_size + offset, -1)
+
+    kinds = [group.retention.kind for group in plan.groups]
+    return Batch(
+        token_ids=fields.token_ids,
+        positions=positions,
+        seq_indices=seq,
+        seq_lens=fields.seq_lens,
+        query_start_loc=jnp.pad(jnp.cumsum(fields.query_lens), (1, 0)),
+        rows=fields.rows,
+        slots=tuple(
+            None if table is None or kind == "encoder" else token_slots(table)
+            for table, kind in zip(tables, kinds, strict=True)
+        ),
+        state_slots=_by_group(kinds, fields.state_slots.swapaxes(1, 2)),
+        draft_slots=_by_group(kinds, fields.draft_slots),
+        draft_lens=fields.draft_lens if bucket.num_drafts else jnp.zeros_like(fields.rows),
+        tree_mask=tree_mask,
+        encoder_lens=fields.encoder_lens if bucket.has_encoder else None,
+        encoder_writes=fields.encoder_writes > 0 if bucket.has_encoder else None,
+        counts=fields.counts,
+        bucket=bucket,
+    )
+
+
+def _by_group(kinds: list[Any], by_state_group: Array) -> tuple[Array | None, ...]:
+    rows = iter(by_state_group)
+    return tuple(next(rows) if kind == "state" else None for kind in kinds)
+
+
+def encoder_slots(table: ReqToTokenPool, batch: Batch, page_size: int, num_tokens: int) -> Array:
+    """The slots of the encoder outputs that this step stores, laid end to end."""
+    assert batch.encoder_lens is not None
+    assert batch.encoder_writes is not None
+    seq, index, real = find_segments(batch.encoder_lens * batch.encoder_writes, num_tokens)
+    column, offset = jnp.divmod(index, page_size)
+    page = table.req_to_token.at[batch.rows[seq], column].get(mode="clip")
+    return jnp.where(real, page * page_size + offset, -1)

@@ -1,0 +1,283 @@
+"""The device half of a plan: all pools and request tables, as one pytree."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from kvjax.errors import InvalidArgumentError
+from kvjax.manager.inputs import StepInputs, field_map
+from kvjax.pallas import Backend
+from kvjax.pallas.checks import as_indices
+from kvjax.planning.buckets import Bucket
+from kvjax.planning.layers import MHA, MLA
+from kvjax.planning.layout import PoolLayout
+from kvjax.planning.plans import Plan
+from kvjax.planning.sizes import format_bytes
+from kvjax.pools import layer_io
+from kvjax.pools.base import Kernels, Pool, allocate_pool, pool_splits
+from kvjax.pools.batch import Batch
+from kvjax.pools.begin import Tables, begin_step
+from kvjax.pools.checks import STATIC, check_alive, check_type, is_traced
+from kvjax.pools.mamba import LayerState, MambaPool
+from kvjax.pools.mha import DoubleSparseTokenToKVPool, MHATokenToKVPool
+from kvjax.pools.mla import MLATokenToKVPool, NSATokenToKVPool
+from kvjax.pools.routing import Role, find_place, first_scale_row, group_view
+from kvjax.pools.sharding import (
+    PER_REPLICA,
+    Placement,
+    allocate,
+    num_shards,
+    run_sharded,
+)
+from kvjax.pools.table import ReqToTokenPool
+from kvjax.pools.token_pool import TokenPool, stack_scales
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class KVCache:
+    """Everything that a plan keeps on the device. Donate it to each jitted step.
+
+    A `layer` is an id from the model, with a draft model's after the target's. It may be traced,
+    as under `lax.scan`. Its group must then be known: the only one there is, or `group=` with a
+    name from `plan.groups` or the id of any layer in the group. Give an id for a draft model's
+    layers. A traced layer outside the group writes nothing and reads NaN.
+    """
+
+    pools: tuple[Pool, ...]
+    """In the order of `plan.pools`."""
+    tables: Tables
+    """By group; None for a state group."""
+    plan: Plan = dataclasses.field(metadata=STATIC)
+    placement: Placement | None = dataclasses.field(default=None, metadata=STATIC)
+
+    @classmethod
+    def create(
+        cls,
+        plan: Plan,
+        *,
+        mesh: Mesh | None = None,
+        tp_axis: str = "tp",
+        dp_axis: str = "dp",
+        device: jax.Device | None = None,
+        backend: Backend | None = None,
+        interpret: bool = False,
+    ) -> Self:
+        """Allocate `plan.total_bytes` on each device, zeroed.
+
+        Args:
+            mesh: splits the cache by the plan's `tp` and `dp` along the axes of these names.
+                Without it the cache is one device's part.
+            device: where to put a cache that has no mesh. By default, JAX's default device.
+            backend: for every op; runs or raises. By default each takes the fastest that suits
+                it, which `kvjax.backends_used(step, ...)` reports.
+            interpret: run a Pallas back end in its interpreter, on any device.
+        """
+        check_type("plan", plan, Plan, "kvjax.plan")
+        if mesh is not None and device is not None:
+            raise InvalidArgumentError("Give a mesh or a device, not both.")
+        kernels, placement = Kernels(backend, interpret), None
+        if mesh is not None:
+            placement = Placement.create(
+                mesh, tp=plan.tp, dp=plan.dp, tp_axis=tp_axis, dp_axis=dp_axis
+            )
+        where = placement or device
+        pools = tuple(
+            _pool_class(layout)(*allocate_pool(layout, where), layout, kernels=kernels)
+            for layout in plan.pools
+        )
+        tables = tuple(
+            None
+            if group.retention.kind == "state"
+            else ReqToTokenPool(allocate(plan.table_shape, "int32", PER_REPLICA, where), kernels)
+            for group in plan.groups
+        )
+        return cls(pools, tables, plan, placement)
+
+    def __repr__(self) -> str:
+        pools = ", ".join(layout.name for layout in self.plan.pools)
+        mesh = f", mesh {dict(self.placement.mesh.shape)}" if self.placement else ""
+        size = format_bytes(self.plan.total_bytes)
+        return f"KVCache(pools [{pools}], {self.plan.kv_dtype}, {size} a device{mesh})"
+
+    def begin(self, inputs: StepInputs) -> tuple[Self, Batch]:
+        """Start a step: apply its table changes, page copies and slot moves. Call it once."""
+        check_type("inputs", inputs, StepInputs, "step.inputs")
+        self._check_step(inputs.bucket)
+        replicas, size = num_shards(self.placement)[0], field_map(inputs.bucket).size
+        if replicas > 1 and np.ndim(inputs.packed) == 1:
+            raise InvalidArgumentError(
+                f"This cache has {replicas} replicas. Join a step of each with stack_inputs."
+            )
+        shape = (size,) if np.ndim(inputs.packed) == 1 else (replicas, size)
+        packed = jnp.asarray(as_indices("inputs.packed", inputs.packed, shape))
+        splits = self._splits()
+        with jax.named_scope("kvjax.begin"):
+            pools, tables, batch = run_sharded(
+                functools.partial(begin_step, self.plan),
+                self.placement,
+                (self.pools, self.tables, StepInputs(packed, inputs.bucket)),
+                (splits.pools, splits.tables, PER_REPLICA),
+                (splits.pools, splits.tables, PER_REPLICA),
+            )
+        batch = dataclasses.replace(batch, placement=self.placement)
+        return dataclasses.replace(self, pools=pools, tables=tables), batch
+
+    def write(
+        self,
+        layer: ArrayLike,
+        batch: Batch,
+        k: ArrayLike,
+        v: ArrayLike | None = None,
+        *,
+        label: ArrayLike | None = None,
+        index_key: ArrayLike | None = None,
+        group: str | int | None = None,
+    ) -> Self:
+        """Store the step's tokens for one layer. Padding rows are ignored.
+
+        Args:
+            k: `[T, H, D]`. For MLA the whole rows `[T, 1, R + Q]`, latent first, and no `v`.
+            v: `[T, H, Dv]`.
+            label: `[T, H, C]`, the keys' heavy channels; for double sparsity only.
+            index_key: `[T, I]`; for NSA only.
+        """
+        site = self._site("attention", layer, batch, group, writing=True)
+        return self._with_pool(site, layer_io.write(site, k, v, label, index_key))
+
+    def write_cross(
+        self,
+        layer: ArrayLike,
+        batch: Batch,
+        k: ArrayLike,
+        v: ArrayLike,
+        *,
+        group: str | int | None = None,
+    ) -> Self:
+        """Store one layer's keys `[N, H, D]` and values for the encoder's output.
+
+        They are those of the sequences marked in `batch.encoder_writes`, end to end and in order.
+        Any rows after them are padding. Read them with `attend(..., cross=True)`.
+        """
+        site = self._site("cross_attention", layer, batch, group, writing=True)
+        return self._with_pool(site, layer_io.write_cross(site, k, v))
+
+    def read_state(
+        self, layer: ArrayLike, batch: Batch, *, group: str | int | None = None
+    ) -> LayerState:
+        """Each sequence's recurrent state `[B, ...]` before this step; zeros at its start."""
+        return layer_io.read_state(self._site("state", layer, batch, group))
+
+    def write_state(
+        self,
+        layer: ArrayLike,
+        batch: Batch,
+        state: LayerState,
+        *,
+        drafts: LayerState | None = None,
+        group: str | int | None = None,
+    ) -> Self:
+        """Store each sequence's state `[B, ...]` after its last token that is no draft.
+
+        Args:
+            drafts: `[B, D, ...]`, the state after each draft. It is required in buckets whose
+                `num_drafts` is not 0, and ignored past `batch.draft_lens`.
+        """
+        site = self._site("state", layer, batch, group, writing=True)
+        return self._with_pool(site, layer_io.write_state(site, state, drafts))
+
+    def with_scales(self, k_scale: ArrayLike, v_scale: ArrayLike | None = None) -> Self:
+        """Set the fp8 scales, one number or one for each layer id. Call it before any step.
+
+        Writes divide by them and attention multiplies. `v_scale` defaults to `k_scale`.
+        """
+        check_alive("cache", self)
+        pools = {i: p for i, p in enumerate(self.pools) if p.scales is not None}
+        if not pools:
+            raise InvalidArgumentError(
+                f"This {self.plan.kv_dtype} cache has no per-layer scales; only plain fp8 does."
+            )
+        all_latent = all(isinstance(pool.layout.format, MLA) for pool in pools.values())
+        by_layer = stack_scales(k_scale, v_scale, len(self.plan.routes), all_latent)
+        new_pools = list(self.pools)
+        for index, pool in pools.items():
+            assert isinstance(pool, TokenPool)
+            scales = by_layer[_layers_by_scale_row(self.plan, index)]
+            is_latent = isinstance(pool.layout.format, MLA)
+            new_pools[index] = pool.with_scales(scales[:, 0], None if is_latent else scales[:, 1])
+        return dataclasses.replace(self, pools=tuple(new_pools))
+
+    def with_buffers(self, pool: int, buffers: Sequence[Array]) -> Self:
+        """This cache with other arrays, of the same shapes and types, for `pools[pool]`."""
+        index = int(as_indices("pool", pool, (), low=0, high=len(self.pools) - 1))
+        pools = list(self.pools)
+        pools[index] = pools[index].with_buffers(buffers)
+        return dataclasses.replace(self, pools=tuple(pools))
+
+    def partition_specs(self) -> Self:
+        """The cache with a `PartitionSpec` for each array, for a `shard_map` of your own."""
+        if self.placement is None:
+            raise InvalidArgumentError("This cache has no mesh. Pass one to KVCache.create.")
+        return jax.tree.map(self.placement.spec, self._splits())
+
+    def release(self) -> None:
+        """Free the device memory now. To resume, `create` a cache and `reset` the manager."""
+        leaves = jax.tree.leaves(self)
+        if any(map(is_traced, leaves)):
+            raise InvalidArgumentError("release frees real memory, so call it outside jit.")
+        for leaf in leaves:
+            if not leaf.is_deleted():
+                leaf.block_until_ready().delete()
+
+    def _splits(self) -> Any:
+        tables: Any = jax.tree.map(lambda _: PER_REPLICA, self.tables)
+        return dataclasses.replace(self, pools=tuple(map(pool_splits, self.pools)), tables=tables)
+
+    def _check_step(self, bucket: Bucket) -> None:
+        check_alive("cache", self)
+        if bucket not in self.plan.buckets:
+            raise InvalidArgumentError(
+                f"This step was prepared for another plan: {bucket} is not one of this cache's. "
+                "Create the cache and the manager from the same plan."
+            )
+
+    def _site(
+        self, role: Role, layer: Any, batch: Batch, group: str | int | None, writing: bool = False
+    ) -> layer_io.Site:
+        check_type("batch", batch, Batch, "cache.begin")
+        self._check_step(batch.bucket)
+        place = find_place(self.plan, role, layer, group, writing=writing)
+        pool = group_view(self.plan, self.pools[place.pool], place)
+        return layer_io.Site(
+            self.plan, place, pool, self.tables[place.group], batch, self.placement
+        )
+
+    def _with_pool(self, site: layer_io.Site, pool: Pool) -> Self:
+        return self.with_buffers(site.place.pool, pool.buffers)
+
+
+def _pool_class(layout: PoolLayout) -> type[Pool]:
+    shape = layout.format
+    if isinstance(shape, MHA):
+        return DoubleSparseTokenToKVPool if shape.heavy_channel_num else MHATokenToKVPool
+    if isinstance(shape, MLA):
+        return NSATokenToKVPool if shape.index_head_dim else MLATokenToKVPool
+    return MambaPool
+
+
+def _layers_by_scale_row(plan: Plan, pool: int) -> np.ndarray:
+    rows = {
+        first_scale_row(plan, route.group, pool) + route.index: layer
+        for layer, routes in enumerate(plan.routes)
+        for route in routes.stored
+        if route.pool == pool
+    }
+    return np.array([rows[row] for row in range(len(rows))])

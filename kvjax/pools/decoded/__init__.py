@@ -1,0 +1,35 @@
+"""Ops that decode a pool's rows as they go: block-scaled formats and sparse attention.
+
+They are dispatched like the kernels, so `backends_used` lists them and a Pallas back end that was
+asked for by name raises. Their arguments are already validated.
+"""
+
+import dataclasses
+
+import jax
+
+from kvjax.pallas.backends import Op
+from kvjax.planning.layout import PoolLayout
+from kvjax.pools.checks import STATIC
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LayerPages:
+    """One layer of a pool."""
+
+    buffers: tuple[jax.Array, ...]
+    page_offset: jax.Array
+    layout: PoolLayout = dataclasses.field(metadata=STATIC)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class TopK:
+    count: int
+
+
+write_coded = Op(__name__, "write_coded")
+coded_attention = Op(__name__, "coded_attention")
+selected_attention = Op(__name__, "selected_attention")
+select_tokens = Op(__name__, "select_tokens")
