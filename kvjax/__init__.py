@@ -1,1 +1,135 @@
-"""The KV-cache memory system of an LLM serving engine, for JAX."""
+"""The KV-cache memory system of an LLM serving engine, for JAX.
+
+The host half is imported here. Names of the device half import JAX when they are first used, so
+that a scheduler process or `kvjax plan` never loads it.
+"""
+
+import importlib
+import logging
+from typing import TYPE_CHECKING, Any
+
+from kvjax.allocators.slots import PagedTokenToKVPoolAllocator, TokenToKVPoolAllocator
+from kvjax.allocators.swa import SWATokenToKVPoolAllocator
+from kvjax.errors import (
+    AuditError,
+    CapacityError,
+    ConcurrentUseError,
+    ConfigError,
+    InvalidArgumentError,
+    KVJaxError,
+    OutOfPagesError,
+    PlanError,
+    SequenceError,
+    StorageError,
+    TooManySequencesError,
+    UnsupportedError,
+)
+from kvjax.manager import CacheManager, ForwardMode, Sequence, Step, StepInputs, stack_inputs
+from kvjax.planning import (
+    MHA,
+    MLA,
+    LayerSpec,
+    ModelSpec,
+    Plan,
+    RecurrentState,
+    Retention,
+    StateTensor,
+)
+from kvjax.planning.buckets import Bucket
+from kvjax.prefix.identity import Content, EncoderInput, content_digest
+
+if TYPE_CHECKING:
+    from kvjax.pallas import backends_used, get_last_loc, write_cache_indices
+    from kvjax.pools.attention import attend, select_tokens
+    from kvjax.pools.batch import Batch, compute_position, fill_token_ids
+    from kvjax.pools.cache import KVCache
+    from kvjax.pools.device import plan
+    from kvjax.pools.mamba import LayerState, MambaPool
+    from kvjax.pools.mha import DoubleSparseTokenToKVPool, MHATokenToKVPool
+    from kvjax.pools.mla import MLATokenToKVPool, NSATokenToKVPool
+    from kvjax.pools.table import ReqToTokenPool
+    from kvjax.tiers import Tiers
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "MHA",
+    "MLA",
+    "AuditError",
+    "Batch",
+    "Bucket",
+    "CacheManager",
+    "CapacityError",
+    "ConcurrentUseError",
+    "ConfigError",
+    "Content",
+    "DoubleSparseTokenToKVPool",
+    "EncoderInput",
+    "ForwardMode",
+    "InvalidArgumentError",
+    "KVCache",
+    "KVJaxError",
+    "LayerSpec",
+    "LayerState",
+    "MHATokenToKVPool",
+    "MLATokenToKVPool",
+    "MambaPool",
+    "ModelSpec",
+    "NSATokenToKVPool",
+    "OutOfPagesError",
+    "PagedTokenToKVPoolAllocator",
+    "Plan",
+    "PlanError",
+    "RecurrentState",
+    "ReqToTokenPool",
+    "Retention",
+    "SWATokenToKVPoolAllocator",
+    "Sequence",
+    "SequenceError",
+    "StateTensor",
+    "Step",
+    "StepInputs",
+    "StorageError",
+    "Tiers",
+    "TokenToKVPoolAllocator",
+    "TooManySequencesError",
+    "UnsupportedError",
+    "attend",
+    "backends_used",
+    "compute_position",
+    "content_digest",
+    "fill_token_ids",
+    "get_last_loc",
+    "plan",
+    "select_tokens",
+    "stack_inputs",
+    "write_cache_indices",
+]
+
+_DEVICE_HALF = {
+    "kvjax.pallas": ("backends_used", "get_last_loc", "write_cache_indices"),
+    "kvjax.pools.attention": ("attend", "select_tokens"),
+    "kvjax.pools.batch": ("Batch", "compute_position", "fill_token_ids"),
+    "kvjax.pools.cache": ("KVCache",),
+    "kvjax.pools.device": ("plan",),
+    "kvjax.pools.mamba": ("LayerState", "MambaPool"),
+    "kvjax.pools.mha": ("DoubleSparseTokenToKVPool", "MHATokenToKVPool"),
+    "kvjax.pools.mla": ("MLATokenToKVPool", "NSATokenToKVPool"),
+    "kvjax.pools.table": ("ReqToTokenPool",),
+    "kvjax.tiers": ("Tiers",),
+}
+
+logging.getLogger("kvjax").addHandler(logging.NullHandler())
+
+if not TYPE_CHECKING:  # A type checker would take any misspelt name for one of these.
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _DEVICE_HALF.items():
+            if name in names:
+                value = globals()[name] = getattr(importlib.import_module(module), name)
+                return value
+        raise AttributeError(f"module 'kvjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -49,3 +49,7 @@ class TooManySequencesError(CapacityError):
 
 class StorageError(KVJaxError):
     """A store cannot be reached or used, or a stored value is not what it should be."""
+
+
+class ConcurrentUseError(KVJaxError, RuntimeError):
+    """Two threads are inside an object that allows one at a time."""

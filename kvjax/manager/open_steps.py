@@ -1,0 +1,93 @@
+"""Steps that are prepared but not yet committed. A sequence is in at most one."""
+
+import numpy as np
+
+from kvjax.errors import SequenceError
+from kvjax.manager.sequences import Members, Sequence, SequenceTable
+from kvjax.manager.steps import Step
+
+
+class OpenSteps:
+    def __init__(self, table: SequenceTable) -> None:
+        self.table = table
+        self.steps: list[Step] = []
+
+    def add(self, step: Step) -> None:
+        if step.num_tokens:
+            self.steps.append(step)
+
+    def close(self, step: Step, status: str) -> None:
+        step._status = status
+        if step in self.steps:
+            self.steps.remove(step)
+
+    def cancel(self, step: Step) -> None:
+        self._check_own(step)
+        if step._status != "cancelled":
+            self.check_prepared(step)
+            step._reservation.undo(step._reservation.live_mask())
+            self.close(step, "cancelled")
+
+    def cancel_all(self) -> None:
+        for step in list(self.steps):
+            self.cancel(step)
+
+    def cancel_overlapping(self, members: Members) -> None:
+        for step in self.steps and list(self.steps):
+            if _mask(step, members.rows).any():
+                self.cancel(step)
+
+    def withdraw(self, seq: Sequence) -> bool:
+        """Take a sequence out of its open step, if it has one. The others can still commit."""
+        found = self._find(seq)
+        if found is not None:
+            step, mask = found
+            step._reservation.undo(mask)
+            if not step._reservation.live_mask().any():
+                self.steps.remove(step)
+        return found is not None
+
+    def sequences(self) -> list[Sequence]:
+        return [seq for seq in self.table.running() if self._find(seq) is not None]
+
+    def have_draft_ids(self) -> bool:
+        return any(step._reservation.work.drafts is not None for step in self.steps)
+
+    def check_prepared(self, step: Step) -> None:
+        self._check_own(step)
+        if step._status == "committed":
+            raise SequenceError(f"{step} was committed already.")
+        if step._status == "cancelled":
+            raise SequenceError(
+                f"{step} was cancelled, by cancel() or by preparing one of its sequences again. "
+                "To overlap steps, commit each as soon as it is dispatched."
+            )
+
+    def check_idle(self, seq: Sequence, action: str) -> None:
+        self.table.check_running(seq)
+        if self._find(seq) is not None:
+            raise SequenceError(f"{seq} cannot be {action} until its step is committed.")
+
+    def check_no_draft_ids(self, seq: Sequence) -> None:
+        if (found := self._find(seq)) is not None:
+            drafts = found[0]._reservation.work.drafts
+            if drafts is not None and (drafts.ids[found[1]] >= 0).any():
+                raise SequenceError(f"Commit the drafts of {seq} before appending to it.")
+
+    def _check_own(self, step: Step) -> None:
+        if not isinstance(step, Step):
+            raise SequenceError(f"Expected a Step from prepare(), not {type(step).__name__}.")
+        if step._reservation.table is not self.table:
+            raise SequenceError(f"{step} belongs to another CacheManager.")
+
+    def _find(self, seq: Sequence) -> tuple[Step, np.ndarray] | None:
+        for step in self.steps:
+            reservation = step._reservation
+            mask = (reservation.work.members.rows == seq._row) & reservation.live_mask()
+            if mask.any():
+                return step, mask
+        return None
+
+
+def _mask(step: Step, rows: np.ndarray) -> np.ndarray:
+    return np.isin(step._reservation.work.members.rows, rows) & step._reservation.live_mask()

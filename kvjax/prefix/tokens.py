@@ -1,0 +1,51 @@
+"""Checks on the integers that callers pass in."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from kvjax.errors import InvalidArgumentError
+
+Ints = Sequence[int] | np.ndarray
+"""Integers as a list or a one-dimensional array. Arrays of int32 are the fast path."""
+
+_INT32 = np.dtype(np.int32)
+_MAX = 2**31 - 1
+
+
+def as_int32(values: Any, what: str) -> np.ndarray:
+    """Return `values` as one-dimensional, non-negative int32; the array itself if it is that."""
+    if not isinstance(values, np.ndarray):
+        try:
+            values = np.asarray(values)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"{what} must be a flat list of integers.") from error
+    if values.ndim != 1:
+        found = "a single value" if values.ndim == 0 else f"shape {values.shape}"
+        raise InvalidArgumentError(f"{what} must be a flat list of integers, not {found}.")
+    if not len(values):
+        return values.astype(np.int32)
+    if values.dtype.kind not in "iu":
+        raise InvalidArgumentError(f"{what} must be integers below 2**31, not {values.dtype}.")
+    is_int32 = values.dtype == _INT32
+    if values[values.argmin()] < 0 or (not is_int32 and int(values.max()) > _MAX):
+        index = int(np.argmax((values < 0) | (values.astype(np.float64) > _MAX)))
+        raise InvalidArgumentError(
+            f"{what} must not be negative or above {_MAX}; entry {index} is {values[index]}."
+        )
+    return values if is_int32 else values.astype(np.int32)
+
+
+def as_int(value: Any, what: str, minimum: int | None = 0) -> int:
+    """Return `value` as an `int` of at least `minimum`."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise InvalidArgumentError(f"{what} must be an integer, not {type(value).__name__}.")
+    if minimum is not None and number < minimum:
+        raise InvalidArgumentError(f"{what} must be at least {minimum}, not {number}.")
+    return number
