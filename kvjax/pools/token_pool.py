@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import RaggedBatch, paged_attention, write_kv
-from kvjax.pallas.attention import _check_batch, check_options, check_queries
+from kvjax.pallas.attention import check_batch, check_options, check_queries
 from kvjax.pallas.checks import as_floats, as_indices
 from kvjax.pallas.ragged import AttentionOptions
 from kvjax.pools import decoded, rows, storage
@@ -169,7 +169,7 @@ class TokenPool(Pool):
 
     def _as_batch(self, batch: RaggedBatch, q: Array, options: AttentionOptions) -> RaggedBatch:
         # Only the page size is read from the pages.
-        return _check_batch(batch, len(q), self.layout, options.causal)  # type: ignore[arg-type]
+        return check_batch(batch, len(q), self.page_size, options.causal)
 
 
 def stack_scales(

@@ -71,7 +71,7 @@ def paged_attention(
         k_scale=k_scale,
         v_scale=k_scale if pages.is_latent else v_scale,
     )
-    batch = _check_batch(batch, len(queries), pages, options.causal)
+    batch = check_batch(batch, len(queries), pages.page_size, options.causal)
     offset = as_indices("page_offset", page_offset, (), low=0, high=pages.num_pages - 1)
     if not len(queries) or not len(batch.rows):
         return jnp.zeros((*queries.shape[:2], pages.v_head_dim), queries.dtype)
@@ -127,12 +127,12 @@ def _positive(name: str, value: Any, kind: type) -> Any:
     return kind(value)
 
 
-def _check_batch(batch: RaggedBatch, num_tokens: int, pages: KVPages, causal: bool) -> RaggedBatch:
+def check_batch(batch: RaggedBatch, num_tokens: int, page_size: int, causal: bool) -> RaggedBatch:
     if not isinstance(batch, RaggedBatch):
         raise InvalidArgumentError(f"batch must be a RaggedBatch, not {type(batch).__name__}.")
     table = as_table("table", batch.table)
     rows = as_indices("rows", batch.rows, (None,), low=0, high=len(table) - 1)
-    capacity = table.shape[1] * pages.page_size
+    capacity = table.shape[1] * page_size
     kv_lens = as_indices("kv_lens", batch.kv_lens, rows.shape, low=0, high=capacity)
     starts = as_indices(
         "query_start_loc", batch.query_start_loc, (len(rows) + 1,), low=0, high=num_tokens

@@ -12,7 +12,6 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.pallas.backends import Backend, Op
 from kvjax.pallas.checks import as_indices, as_table
 from kvjax.pallas.pages import pad_axis
-from kvjax.pallas.ragged import find_segments
 
 _OP = Op(__name__, "write_cache_indices")
 
@@ -60,10 +59,10 @@ def write_cache_indices(
     runs = [(values, rows, starts, counts)]
     if prefix_tensors is not None and len(rows):
         prefix_counts = starts * (counts > 0)
-        prefixes = _join_prefixes(prefix_tensors, prefix_counts)
+        prefixes = _pad_prefixes(prefix_tensors, prefix_counts)
         runs.append((prefixes, rows, starts * 0, prefix_counts))
     for run in runs:
-        if len(run[0]) and len(rows):
+        if run[0].size and len(rows):
             table = _OP(table, *run, backend=backend, interpret=interpret)
     return jnp.asarray(table)
 
@@ -84,8 +83,8 @@ def _check_runs(
         )
 
 
-def _join_prefixes(prefix_tensors: Any, counts: Any) -> Array:
-    """The first `counts[i]` entries of each prefix, end to end."""
+def _pad_prefixes(prefix_tensors: Any, counts: Any) -> Array:
+    """The prefixes as one `[B, L]` array."""
     if isinstance(prefix_tensors, list | tuple):
         parts = [as_indices("A prefix tensor", part, (None,)) for part in prefix_tensors]
     else:
@@ -96,9 +95,4 @@ def _join_prefixes(prefix_tensors: Any, counts: Any) -> Array:
     sizes = np.array([len(part) for part in parts]) if is_list else np.array(np.shape(parts)[1])
     if isinstance(counts, np.ndarray) and np.any(counts > sizes):
         raise InvalidArgumentError("A prefix tensor is shorter than its entry in prefix_lens.")
-    width = int(sizes.max())
-    if not width:
-        return jnp.zeros(0, jnp.int32)
-    padded = jnp.asarray([pad_axis(part, 0, width) for part in parts] if is_list else parts)
-    sequence, column, _ = find_segments(counts, padded.size)
-    return padded.at[sequence, column].get(mode="clip")
+    return jnp.asarray([pad_axis(part, 0, sizes.max()) for part in parts] if is_list else parts)

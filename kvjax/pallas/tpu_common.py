@@ -1,0 +1,67 @@
+"""What the TPU kernels share."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from kvjax.pallas.pages import LANES, KVPages
+
+SUBLANES = 8
+TILE = (SUBLANES, LANES)
+"""A tile of 32-bit numbers."""
+
+MAX_SCALARS = 1 << 17
+"""The int32s that a kernel may keep in SMEM, which holds twice as many."""
+
+IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
+IN_SMEM = pl.BlockSpec(memory_space=pltpu.SMEM)
+
+
+def tpu_call(
+    kernel: Callable[..., None],
+    *,
+    name: str,
+    like: Array,
+    out_shape: tuple[int, ...],
+    interpret: bool,
+    aliased_input: int | None = None,
+    vmem_limit_bytes: int | None = None,
+    **grid_spec: Any,
+) -> Callable[..., Array]:
+    """A kernel whose grid runs in order, and whose output has `like`'s type.
+
+    Inside `shard_map`, the output also varies over the mesh axes that `like` does.
+    """
+    out = jax.eval_shape(lambda: jnp.zeros_like(like, shape=out_shape))
+    return pl.pallas_call(
+        kernel,
+        out_shape=out,
+        grid_spec=pltpu.PrefetchScalarGridSpec(**grid_spec),
+        input_output_aliases={} if aliased_input is None else {aliased_input: 0},
+        compiler_params=pltpu.CompilerParams(
+            dimension_semantics=("arbitrary",), vmem_limit_bytes=vmem_limit_bytes
+        ),
+        interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
+        name=name,
+    )
+
+
+def unsupported_pages(pages: KVPages) -> str | None:
+    if pages.layout not in ("packed", "packed_latent"):
+        return "the pool does not have the TPU layout (plan it for a TPU platform)"
+    if pages.buffers[0].dtype != pages.dtype:
+        return f"the pool keeps {pages.dtype} as {pages.buffers[0].dtype}"
+    if pages.dtype == jnp.float16:
+        return "TPUs have no float16 (use bf16)"
+    return None
+
+
+def beyond_smem(num_scalars: int) -> str | None:
+    if num_scalars > MAX_SCALARS:
+        return f"the batch needs {num_scalars} scalars in SMEM, and {MAX_SCALARS} is the limit"
+    return None
