@@ -7,9 +7,13 @@ from typing import Annotated
 
 import typer
 
+from kvjax.cli.generate import generate
+from kvjax.cli.plan import plan
 from kvjax.errors import KVJaxError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(plan)
+app.command()(generate)
 
 
 @app.callback(invoke_without_command=True)

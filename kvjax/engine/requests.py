@@ -1,0 +1,76 @@
+"""What a caller asks of the engine, and what comes back."""
+
+import dataclasses
+import math
+import numbers
+from typing import Literal
+
+import numpy as np
+
+import kvjax
+
+MAX_SAMPLES = 2**16
+FinishReason = Literal["stop", "length", "pool", "cancelled"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to continue a prompt. The default is greedy."""
+
+    max_new_tokens: int = 64
+    temperature: float = 0.0
+    top_p: float = 1.0
+    stop_ids: frozenset[int] = frozenset()
+    """A sample ends with the first of these that it produces."""
+    n: int = 1
+    """How many samples to draw. The prompt is prefilled once."""
+    seed: int | None = None
+    """Sample `i` draws from `seed + i`, whatever else is in its batch. None picks one."""
+
+    def __post_init__(self) -> None:
+        ranges = [
+            ("max_new_tokens", numbers.Integral, 1, math.inf),
+            ("n", numbers.Integral, 1, MAX_SAMPLES),
+            ("temperature", numbers.Real, 0, 1000),
+            ("top_p", numbers.Real, 0, 1),
+        ]
+        if self.seed is not None:
+            ranges.append(("seed", numbers.Integral, 0, 2**32 - 1))
+        for name, kind, low, high in ranges:
+            value = getattr(self, name)
+            if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
+                noun = "an integer" if kind is numbers.Integral else "a number"
+                raise kvjax.InvalidArgumentError(
+                    f"{name} must be {noun} from {low} to {high}, not {value!r}."
+                )
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    """One sample of one prompt. The engine fills it in as it runs."""
+
+    prompt_ids: np.ndarray = dataclasses.field(repr=False)
+    sampling: Sampling
+    seed: int
+    salt: str | None = dataclasses.field(default=None, repr=False)
+    token_ids: list[int] = dataclasses.field(default_factory=list, repr=False)
+    logprobs: list[float] = dataclasses.field(default_factory=list, repr=False)
+    """Of each token in `token_ids`, before temperature and top-p."""
+    cached_tokens: int = 0
+    """Prompt tokens whose KV was reused and not computed."""
+    finish_reason: FinishReason | None = None
+    """`"pool"`: the sequence alone outgrew the pool."""
+
+
+@dataclasses.dataclass
+class EngineStats:
+    steps: int = 0
+    overlapped_steps: int = 0
+    """Steps dispatched before the previous step's tokens were read."""
+    computed_tokens: int = 0
+    """Tokens that went through the model, drafts aside."""
+    generated_tokens: int = 0
+    retractions: int = 0
+    forks: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

@@ -1,0 +1,187 @@
+"""The host side of the engine: which requests run in the next step, and how far."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+import kvjax
+from kvjax.engine import ngram
+from kvjax.engine.requests import EngineStats, FinishReason, Request
+
+MIN_TOKENS_WORTH_WAITING = 16
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """A request that has a sequence."""
+
+    request: Request
+    seq: kvjax.Sequence
+    forks: list[Request]
+    """The prompt's other samples. They branch off just before its last token."""
+    num_unread: int = 0
+    """Tokens that dispatched steps have chosen and the host has not read."""
+    started: bool = False
+
+    @property
+    def todo(self) -> int:
+        """Tokens to compute before the next one can be chosen, or the forks made."""
+        return self.seq.num_tokens + self.num_unread - self.seq.num_computed - bool(self.forks)
+
+    @property
+    def room(self) -> int:
+        """How many more tokens may be chosen."""
+        request = self.request
+        return request.sampling.max_new_tokens - len(request.token_ids) - self.num_unread
+
+
+class Work(NamedTuple):
+    """One job's share of a step."""
+
+    job: Job
+    num_tokens: int
+    drafts: list[int]
+    chooses: bool
+    """False for a prefill chunk whose logits nobody needs."""
+
+
+class Scheduler:
+    """First come, first served. When the pool is full, the youngest request gives way."""
+
+    def __init__(self, manager: kvjax.CacheManager, stats: EngineStats) -> None:
+        self.manager, self.plan, self.stats = manager, manager.plan, stats
+        self.waiting: collections.deque[list[Request]] = collections.deque()
+        """The samples of each prompt that has not been admitted."""
+        self.retracted: list[Job] = []
+        """The oldest is last."""
+        self.running: list[Job] = []
+        self._pool_is_full = False
+
+    def admit(self) -> None:
+        """Make the forks that are due, then start requests until the next step is full."""
+        for job in [job for job in self.running if job.forks and not job.todo]:
+            self._fork(job)
+        if not (self.waiting or self.retracted) or (self._pool_is_full and self.running):
+            return
+        budget = self.plan.max_step_tokens - sum(job.todo for job in self.running)
+        while budget > 0 and (new := self._start_next()):
+            self.running.append(new)
+            budget -= new.todo
+
+    def _start_next(self) -> Job | None:
+        try:
+            if self.retracted:
+                return self._resume(self.retracted[-1])
+            if not self.waiting or self._prefix_is_coming(self.waiting[0][0]):
+                return None
+            first, *others = self.waiting[0]
+            seq = self.manager.admit(first.prompt_ids, salt=first.salt)
+        except kvjax.TooManySequencesError:
+            if not self.running:
+                raise
+            return None
+        self.waiting.popleft()
+        return Job(first, seq, others)
+
+    def _resume(self, job: Job) -> Job | None:
+        try:
+            self.manager.resume(job.seq)
+        except kvjax.InvalidArgumentError:  # It has outgrown the pool.
+            self.end(job.request, "pool")
+            return None
+        return self.retracted.pop()
+
+    def _prefix_is_coming(self, request: Request) -> bool:
+        """Whether a running prefill is about to cache more of this prompt."""
+        prompt, stride = request.prompt_ids, max(self.plan.page_size, MIN_TOKENS_WORTH_WAITING)
+        for job in self.running:
+            other, done = job.request, job.seq.num_computed
+            end = done - done % self.plan.page_size + stride
+            fits = end < len(prompt) and end <= len(other.prompt_ids) and other.salt == request.salt
+            if fits and np.array_equal(prompt[:end], other.prompt_ids[:end]):
+                return True
+        return False
+
+    def _fork(self, job: Job) -> None:
+        while job.forks:
+            try:
+                (seq,) = self.manager.fork(job.seq, 1)
+            except kvjax.CapacityError:
+                # The rest wait for a row, and then find the prompt in the prefix cache.
+                self.waiting.appendleft(job.forks)
+                job.forks = []
+                return
+            request = job.forks.pop(0)
+            request.cached_tokens = seq.num_computed
+            self.running.append(Job(request, seq, [], started=True))
+            self.stats.forks += 1
+
+    def prepare(
+        self, is_loading: Callable[[kvjax.Sequence], bool]
+    ) -> tuple[kvjax.Step, list[Work]]:
+        """Reserve the next step's pages, or raise `OutOfPagesError`. The step may be empty."""
+        jobs = [job for job in self.running if job.room and job.todo and not is_loading(job.seq)]
+        budget = self.plan.max_step_tokens
+        while True:
+            work = self._share_out(jobs, budget)
+            drafts = [item.drafts for item in work]
+            try:
+                step = self.manager.prepare(
+                    [item.job.seq for item in work],
+                    [item.num_tokens for item in work],
+                    drafts=drafts if any(drafts) else None,
+                )
+                return step, work
+            except kvjax.OutOfPagesError:
+                # A lone request has nobody to push out, but it can take smaller steps.
+                if len(self.running) > 1 or budget == 1:
+                    raise
+                budget //= 2
+
+    def _share_out(self, jobs: list[Job], budget: int) -> list[Work]:
+        work = []
+        # Decoding goes first, so that a long prompt does not stall the answers under way.
+        for job in sorted(jobs, key=lambda job: job.todo > 1):
+            if not budget:
+                break
+            num_tokens = min(job.todo, budget)
+            chooses = num_tokens == job.todo and not job.forks
+            num_drafts = min(self.plan.num_draft_tokens, job.room - 1, budget - num_tokens)
+            drafts = ngram.propose(job.seq.token_ids, num_drafts) if chooses and num_drafts else []
+            work.append(Work(job, num_tokens, drafts, chooses))
+            budget -= num_tokens + len(drafts)
+        return work
+
+    def retract_youngest(self) -> None:
+        """Free its pages. Nobody is admitted until a request ends."""
+        job = self.running.pop()
+        self.manager.retract(job.seq)
+        self.retracted.append(job)
+        self.stats.retractions += job.started
+        self._pool_is_full = True
+
+    def restart_running(self) -> None:
+        """Make every running request compute its KV again."""
+        while self.running:
+            self.retract_youngest()
+        self._pool_is_full = False
+
+    def end(self, request: Request, reason: FinishReason) -> None:
+        """Forget a request, wherever it is, and release what it holds."""
+        request.finish_reason = reason
+        for jobs in (self.running, self.retracted):
+            for job in jobs:
+                if job.request is request:
+                    jobs.remove(job)
+                    self.manager.release(job.seq)
+                    self.waiting.extendleft([job.forks] if job.forks else [])
+                    self._pool_is_full = False
+                    return
+                if request in job.forks:
+                    job.forks.remove(request)
+                    return
+        groups = ([other for other in group if other is not request] for group in self.waiting)
+        self.waiting = collections.deque(filter(None, groups))
