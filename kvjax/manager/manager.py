@@ -81,6 +81,10 @@ class CacheManager:
         return self._plan
 
     @property
+    def reuse(self) -> bool:
+        return self._sharing.reuse
+
+    @property
     def weight_version(self) -> Label:
         return self._weight_version
 
@@ -279,7 +283,7 @@ class CacheManager:
         members = table.members(seqs)
         work = check_work(self._plan, table, members, num_tokens, drafts, draft_parents)
         self._open.cancel_overlapping(members)
-        reservation = Reservation(table, self._tree, work)
+        reservation = Reservation(self._plan, table, self._tree, work)
         may_share = self._buckets.has_shared_decode and work.num_tokens == len(members.seqs)
         shared_len = self._sharing.shared_len(members) if may_share else 0
         step = Step(self._plan, reservation, *pack(reservation, self._buckets, shared_len))

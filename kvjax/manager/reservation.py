@@ -9,7 +9,8 @@ from kvjax.allocators.ledger import PageLedger
 from kvjax.errors import OutOfPagesError
 from kvjax.manager.sequences import ENCODER_ABSENT, ENCODER_HELD, SequenceTable
 from kvjax.manager.spans import Spans
-from kvjax.manager.work import Work
+from kvjax.manager.work import Work, check_step_size
+from kvjax.planning.plans import Plan
 from kvjax.prefix.eviction import make_room
 from kvjax.prefix.radix import RadixTree
 
@@ -38,7 +39,7 @@ class Reservation:
     of its copies and the state slots that it will write, and only for its `live` sequences.
     """
 
-    def __init__(self, table: SequenceTable, tree: RadixTree, work: Work) -> None:
+    def __init__(self, plan: Plan, table: SequenceTable, tree: RadixTree, work: Work) -> None:
         self.table, self.work = table, work
         rows = work.members.rows
         self.live: np.ndarray | None = None
@@ -56,6 +57,7 @@ class Reservation:
         for t, count in self._demands(new.total):
             demand[table.ledgers[t]] = demand.get(table.ledgers[t], 0) + count
         _check_available(demand)
+        check_step_size(plan, work.num_tokens)
         for ledger, count in demand.items():
             if count > len(ledger.free):
                 make_room(tree, ledger, count)

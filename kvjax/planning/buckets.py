@@ -35,6 +35,8 @@ class Bucket:
     num_states: int = dataclasses.field(default=0, repr=False)
     num_drafts: int = dataclasses.field(default=0, repr=False)
     has_encoder: bool = dataclasses.field(default=False, repr=False)
+    owner: tuple[int, ...] = dataclasses.field(default=(), repr=False)
+    """The plan's sizes, so that a cache can refuse a step that was prepared for another."""
 
     @property
     def is_decode(self) -> bool:
@@ -58,6 +60,7 @@ class StepLimits:
     num_draft_tokens: int
     has_encoder: bool
     shared_prefix: bool
+    owner: tuple[int, ...] = ()
 
 
 def list_buckets(limits: StepLimits) -> tuple[Bucket, ...]:
@@ -100,12 +103,13 @@ def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int) -> Bucket:
         num_states=limits.num_states,
         num_drafts=0 if is_decode else limits.num_draft_tokens,
         has_encoder=limits.has_encoder,
+        owner=limits.owner,
     )
     if kind not in ("wide", "tree"):
         return bucket
-    # Only a tree's accepted path moves, and it can span several shared pages.
-    max_moved = limits.num_draft_tokens - 1 if limits.num_draft_tokens > 1 else 0
-    pages_per_seq = 2 + max_moved // limits.page_size + 1 if max_moved else 1
+    # Only a tree's accepted path moves, and its sources and targets can span several shared pages.
+    max_moved = max(limits.num_draft_tokens - 1, 0)
+    pages_per_seq = -(-max_moved // limits.page_size) + 1
     return dataclasses.replace(
         bucket, num_copies=num_seqs * pages_per_seq, num_moves=num_seqs * max_moved
     )

@@ -1,0 +1,107 @@
+"""Random operations against the naive model, with an audit and a check of contents after each."""
+
+import collections
+import random
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+from kvjax.allocators.ledger import PageLedger
+from kvjax.manager import packing, sharing
+from kvjax.prefix.policies import POLICY_NAMES
+from tests.support.random_ops import RandomOps
+from tests.support.simulation import MODELS, tiny_plan
+
+seeds = st.integers(0, 2**32).map(random.Random)
+
+
+def machine_for(model):
+    class Machine(RuleBasedStateMachine):
+        sim = None
+
+        @initialize(
+            page_size=st.sampled_from([4, 1, 2, 3, 8]),
+            room=st.sampled_from([48, 96, 400]),
+            num_draft_tokens=st.sampled_from([4, 0, 1]),
+            pair_keys=st.sampled_from([False, False, True]),
+            own_window_pool=st.booleans(),
+            policy=st.sampled_from(POLICY_NAMES),
+            reuse=st.sampled_from([True, True, True, False]),
+            interval=st.sampled_from([4, 1, 256]),
+        )
+        def create(self, page_size, room, own_window_pool, policy, reuse, interval, **options):
+            if own_window_pool and model in ("full+window", "mixed"):
+                options["max_window_tokens"] = 48
+            plan = tiny_plan(model, page_size=page_size, num_pages=room // page_size, **options)
+            self.sim = RandomOps(plan, policy=policy, reuse=reuse, checkpoint_interval=interval)
+
+        @rule(op=st.sampled_from([name for name, _ in RandomOps.WEIGHTS]), rng=seeds)
+        def any_operation(self, op, rng):
+            getattr(self.sim, op)(rng)
+
+        @rule(rng=seeds)
+        def typical_traffic(self, rng):
+            for _ in range(8):
+                self.sim.random_op(rng)
+                self.sim.check()
+
+        @invariant()
+        def books_and_contents_are_right(self):
+            if self.sim:
+                self.sim.check()
+
+        def teardown(self):
+            if self.sim:
+                self.sim.drain()
+
+    return Machine
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_state_machine(model):
+    run_state_machine_as_test(
+        machine_for(model), settings=settings(max_examples=12, stateful_step_count=50)
+    )
+
+
+def run_mixed(num_seeds):
+    seen = collections.Counter()
+    for seed in range(num_seeds):
+        rng = random.Random(seed)
+        sim = RandomOps(tiny_plan("mixed", num_draft_tokens=4), checkpoint_interval=4)
+        for _ in range(400):
+            sim.random_op(rng)
+            sim.check()
+        seen["evicted"] += sum(group.evicted for group in sim.manager.stats().groups.values())
+        sim.drain()
+        seen += sim.seen
+    return seen
+
+
+def test_random_operations_reach_the_hard_cases():
+    outcomes = {"hit", "short hit", "evicted", "OutOfPagesError", "fork", "moved path", "dropped"}
+    assert outcomes | {"decode", "extend", "wide", "tree"} <= set(run_mixed(4))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (PageLedger, "must_copy", lambda self, pages: pages < 0),
+        (packing, "_slot_moves", lambda table, rows: {}),
+        (sharing, "reusable_end", lambda tree, node: (node.end, None)),
+        (sharing.Sharing, "invalidate", lambda *arguments: None),
+    ],
+    ids=["no copy on write", "no moves", "hits ignore holes", "stale weights"],
+)
+def test_the_model_notices_a_broken_manager(monkeypatch, owner, name, broken):
+    monkeypatch.setattr(owner, name, broken)
+    with pytest.raises(Exception):  # noqa: B017, PT011
+        run_mixed(4)
