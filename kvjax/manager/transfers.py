@@ -1,0 +1,89 @@
+"""The copy plans that the manager emits, and what it expects of whoever carries them out."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
+PrefetchPolicy = Literal["best_effort", "wait_complete", "timeout"]
+
+Agree = Callable[[np.ndarray], np.ndarray]
+"""Returns the elementwise minimum, over all ranks, of an int32 vector."""
+
+
+class Copy(NamedTuple):
+    """Pages of one arena that go between the device and the host."""
+
+    arena: int
+    device_pages: np.ndarray
+    host_pages: np.ndarray
+
+
+Copier = Callable[[Sequence[Copy], Sequence[Copy]], bool]
+"""Dispatches copies to the host, then copies to the device. Returns whether that succeeded."""
+
+
+class Outcome(NamedTuple):
+    """How a call to the store ended."""
+
+    done: np.ndarray
+    """For each page, whether it is in the store, has arrived on the host, or has been written."""
+    num_errors: int = 0
+
+
+class Call(Protocol):
+    def poll(self) -> Outcome | None:
+        """The outcome, or None while the call runs. It must end at some point, and never raise.
+
+        Fetched pages reach the host pool in this method, and at no other time.
+        """
+
+    def cancel(self) -> None: ...
+
+
+class Store(Protocol):
+    """Starts calls to storage. A page's name is its group's index and its chained digest."""
+
+    def pages_per_call(self, group: int) -> int: ...
+
+    def lookup(self, group: int, digests: Sequence[bytes]) -> Call:
+        """For a full-attention group, pages after the first miss may count as missing."""
+
+    def fetch(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> Call: ...
+
+    def write(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> Call: ...
+
+    def rebind(self) -> None:
+        """Note that the weights or the cache have been replaced."""
+
+    def now(self) -> float:
+        """Seconds on this rank's clock."""
+
+
+@dataclasses.dataclass
+class TierStats:
+    """What the lower tiers hold, and what they have done. All ranks report the same."""
+
+    host_capacity: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Pages, by the name of the free list that they back."""
+    host_used: dict[str, int] = dataclasses.field(default_factory=dict)
+    host_hit_tokens: int = 0
+    """Tokens that came back from host memory, at admission or on resuming."""
+    storage_hit_tokens: int = 0
+    """Tokens that came back from storage."""
+    offloaded_pages: int = 0
+    loaded_pages: int = 0
+    host_evicted_pages: int = 0
+    skipped_pages: int = 0
+    """Not copied to the host, since it had no room."""
+    stored_pages: int = 0
+    fetched_pages: int = 0
+    pending_pages: int = 0
+    """Waiting to be written to storage."""
+    copy_errors: int = 0
+    """Failed copies between the device and the host."""
+    storage_errors: int = 0
+    """Failed calls to the store, and damaged values."""
+    prefetch_timeouts: int = 0

@@ -1,0 +1,188 @@
+"""Reading whole pages out of the device pools, and writing them back."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kvjax.errors import InvalidArgumentError
+from kvjax.manager import CacheManager
+from kvjax.planning.limits import check_int
+from kvjax.planning.plans import Plan
+from kvjax.pools.cache import KVCache
+from kvjax.pools.checks import check_alive, check_type, is_traced
+from kvjax.pools.sharding import num_shards
+from kvjax.tiers.host_pages import Block
+
+
+class Part(NamedTuple):
+    """One device's share of one buffer. A page of an arena is a piece of each of its parts."""
+
+    pool: int
+    buffer: int
+    shard: int
+    """Its place among the tensor-parallel devices; 0 if they all hold the same."""
+    device: jax.Device
+
+
+class DevicePages(Protocol):
+    """How the tiers reach the device half. Replace it when something else owns the buffers.
+
+    A block is `[len(pages), num_layers, *page_shape]` in the buffer's stored dtype. `pages` is
+    int32, and page 0 pads it: it may be read, and must not be written. Copies must take effect
+    after the steps that were dispatched before them, and before later ones.
+    """
+
+    def check(self, cache: Any) -> None:
+        """Raise if `cache` cannot be used. A failure in the other methods counts as a miss."""
+
+    def parts(self, arena: int) -> Sequence[Part]:
+        """What this process holds of the arena, ordered by pool, buffer and shard."""
+
+    def gather(self, cache: Any, arena: int, pages: np.ndarray) -> Sequence[Block]:
+        """A new block for each part."""
+
+    def scatter(self, cache: Any, arena: int, pages: np.ndarray, blocks: Sequence[Block]) -> Any:
+        """Write a block to each part, and return the cache."""
+
+    def scales(self, cache: Any) -> Sequence[np.ndarray]:
+        """The fp8 scales of each pool that has them."""
+
+
+class CachePages:
+    """The pages of one data-parallel replica of a `KVCache`, device by device.
+
+    No copy involves a second device, so ranks need not make them together.
+    """
+
+    def __init__(self, plan: Plan, cache: KVCache, replica: int = 0) -> None:
+        self._plan = plan
+        self.check(cache)
+        if cache.placement is None and plan.tp > 1:
+            raise InvalidArgumentError(
+                f"This cache is one of {plan.tp} tensor shards, and does not say which. Create it "
+                "with a mesh, or pass device_pages."
+            )
+        check_int("replica", replica, 0, num_shards(cache.placement)[0] - 1)
+        self._buffers = [
+            [(p, b) for p in arena.pools for b in range(len(plan.pools[p].buffers))]
+            for arena in plan.arenas
+        ]
+        self._shards = {
+            (p, b): self._locate(cache.pools[p].buffers[b], p, b, replica)
+            for buffers in self._buffers
+            for p, b in buffers
+        }
+        # Where several devices hold the same shard, one is read and all are written.
+        sources = {
+            (p, b, shard): device
+            for (p, b), shards in self._shards.items()
+            for device, shard in shards.items()
+        }
+        self._parts = [
+            [Part(*where, sources[where]) for where in sorted(sources) if where[:2] in buffers]
+            for buffers in self._buffers
+        ]
+
+    def check(self, cache: KVCache) -> None:
+        check_type("cache", cache, KVCache, "KVCache.create")
+        if cache.plan is not self._plan and cache.plan != self._plan:
+            raise InvalidArgumentError("The cache and the manager have different plans.")
+        if any(is_traced(pool.buffers[0]) for pool in cache.pools):
+            raise InvalidArgumentError("Pages move between tiers outside jit.")
+        check_alive("cache", cache)
+
+    def parts(self, arena: int) -> Sequence[Part]:
+        return self._parts[arena]
+
+    def gather(self, cache: KVCache, arena: int, pages: np.ndarray) -> Sequence[Block]:
+        return [
+            _gather(_by_device(cache.pools[p].buffers[b])[device], pages, self._num_pages(p))
+            for p, b, _, device in self._parts[arena]
+        ]
+
+    def scatter(
+        self, cache: KVCache, arena: int, pages: np.ndarray, blocks: Sequence[Block]
+    ) -> KVCache:
+        by_part = {part[:3]: block for part, block in zip(self._parts[arena], blocks, strict=True)}
+        # Whatever can run out of memory comes before the first donation.
+        placed = {
+            (p, b): {
+                device: jax.device_put(by_part[p, b, shard], device)
+                for device, shard in self._shards[p, b].items()
+            }
+            for p, b in self._buffers[arena]
+        }
+        buffers = [list(pool.buffers) for pool in cache.pools]
+        for (p, b), new in placed.items():
+            array = buffers[p][b]
+            local = [
+                _scatter(data, pages, new[device], self._num_pages(p)) if device in new else data
+                for device, data in _by_device(array).items()
+            ]
+            buffers[p][b] = jax.make_array_from_single_device_arrays(
+                array.shape, array.sharding, local
+            )
+        for p in self._plan.arenas[arena].pools:
+            cache = cache.with_buffers(p, buffers[p])
+        return cache
+
+    def scales(self, cache: KVCache) -> Sequence[np.ndarray]:
+        scales = (pool.scales for pool in cache.pools if pool.scales is not None)
+        # A view of the array itself would make its next donation a copy.
+        return [np.asarray(jnp.copy(array.addressable_data(0))) for array in scales]
+
+    def _num_pages(self, pool: int) -> int:
+        return self._plan.pools[pool].num_pages
+
+    def _locate(self, array: jax.Array, p: int, b: int, replica: int) -> dict[jax.Device, int]:
+        """The shard that each of this process's devices holds of `replica`."""
+        layout = self._plan.pools[p]
+        shape, axis = layout.shape(layout.buffers[b]), layout.buffers[b].shard_axis
+        shards = {}
+        for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
+            assert index is not None
+            place = [(span.start or 0) // size for span, size in zip(index, shape, strict=True)]
+            shard = 0 if axis is None else place[axis + 1]
+            if place[0] == replica:
+                shards[device] = shard
+        return shards
+
+
+def reach_device(
+    manager: CacheManager, cache: Any, replica: int, device_pages: DevicePages | None
+) -> DevicePages:
+    check_type("manager", manager, CacheManager, "kvjax.CacheManager")
+    return CachePages(manager.plan, cache, replica) if device_pages is None else device_pages
+
+
+def outside_any_mesh() -> AbstractContextManager[Any]:
+    """Copies run on one device each, which JAX refuses under the caller's `jax.set_mesh`."""
+    return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+
+
+def _by_device(array: jax.Array) -> dict[jax.Device, jax.Array]:
+    return {shard.device: shard.data for shard in array.addressable_shards}
+
+
+def _rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
+    return pages[:, None] + jnp.arange(0, len(array), num_pages, dtype=jnp.int32)
+
+
+@functools.partial(jax.jit, static_argnums=2)
+@jax.named_scope("kvjax.gather_pages")
+def _gather(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
+    return array.at[_rows(array, pages, num_pages)].get(mode="promise_in_bounds")
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+@jax.named_scope("kvjax.scatter_pages")
+def _scatter(array: jax.Array, pages: jax.Array, block: jax.Array, num_pages: int) -> jax.Array:
+    rows = _rows(array, pages, num_pages)
+    past_the_end = len(array) + jnp.arange(rows.size, dtype=jnp.int32).reshape(rows.shape)
+    rows = jnp.where(pages[:, None] == 0, past_the_end, rows)
+    return array.at[rows].set(block, mode="drop", unique_indices=True)

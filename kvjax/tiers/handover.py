@@ -1,0 +1,144 @@
+"""Prefill/decode disaggregation: a sequence's KV and state, as bytes for another process."""
+
+import hashlib
+from typing import Any, TypeVar
+
+import numpy as np
+
+from kvjax.errors import InvalidArgumentError, StorageError
+from kvjax.manager import CacheManager, Sequence
+from kvjax.manager import handover as books
+from kvjax.manager.guard import Guard, exclusive
+from kvjax.prefix.tokens import as_int
+from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
+from kvjax.tiers.keys import binding, page_key
+from kvjax.tiers.page_format import padded, page_formats
+from kvjax.tiers.storage import Bytes
+from kvjax.tiers.values import HEADER_BYTES, decode_value, encode_value
+
+Cache = TypeVar("Cache")
+
+_PREAMBLE_BYTES = HEADER_BYTES + 8 + 32 + 32  # the length, the binding, the sequence's digest
+_PREAMBLE_KEY = hashlib.sha256(b"kvjax sequence").digest()
+
+
+class Handover:
+    """Moves sequences between processes. How the bytes travel is up to you.
+
+    Both sides need the same model, `weight_version`, page size, KV dtype, scales and sharding;
+    their pools may differ in size. With several processes a side, each moves its own shards.
+    `replica` and `device_pages` are as for `Tiers`.
+    """
+
+    _guard: Guard
+
+    def __init__(
+        self,
+        manager: CacheManager,
+        cache: Any,
+        *,
+        replica: int = 0,
+        device_pages: DevicePages | None = None,
+    ) -> None:
+        self._device = reach_device(manager, cache, replica, device_pages)
+        self._manager, self._guard = manager, manager._guard
+        self._formats = page_formats(manager.plan, self._device)
+        self._arenas = [group.arena for group in manager.plan.groups]
+
+    @exclusive
+    def export(self, cache: Any, seq: Sequence) -> bytes:
+        """All that `seq` needs to go on from `seq.num_computed`. It waits for the device."""
+        self._device.check(cache)
+        pages, length = books.outgoing(self._manager, seq), seq.num_computed
+        digest = books.digest(self._manager, seq, length)
+        with outside_any_mesh():
+            bound = self._binding(cache)
+            preamble = np.frombuffer(length.to_bytes(8, "little") + bound + digest, np.uint8)
+            values = [encode_value(_PREAMBLE_KEY, [preamble])]
+            for group, arena in enumerate(self._arenas):
+                page_format = self._formats[arena]
+                for span, size in page_format.batches(len(pages[group])):
+                    blocks = self._device.gather(cache, arena, padded(pages[group][span], size))
+                    arrays = [np.asarray(block) for block in blocks]
+                    values += (
+                        page_format.encode(_key(bound, group, digest, i), arrays, i - span.start)
+                        for i in range(span.start, span.stop)
+                    )
+        return b"".join(values)
+
+    @exclusive
+    def reserve(self, seq: Sequence, num_tokens: int) -> None:
+        """Set pages aside for a new sequence's first `num_tokens`, so that `receive` has room.
+
+        Releasing or retracting the sequence gives them back.
+
+        Raises:
+            OutOfPagesError: Some group is short of `error.shortfall` pages.
+        """
+        books.reserve(self._manager, seq, as_int(num_tokens, "num_tokens", 1))
+
+    @exclusive
+    def receive(self, cache: Cache, seq: Sequence, data: Bytes) -> Cache:
+        """Give a sequence that has not run yet the KV in `data`. `cache` is donated.
+
+        Admit it as the exported one was, with the same ids and any that were sampled since.
+
+        Raises:
+            StorageError: `data` is damaged, or belongs to another sequence or model.
+            OutOfPagesError: Nothing was reserved, and some group is short.
+        """
+        self._device.check(cache)
+        self._manager._table.check_running(seq)
+        if not isinstance(data, Bytes):
+            raise InvalidArgumentError(
+                f"data must be bytes from export, not {type(data).__name__}."
+            )
+        with outside_any_mesh():
+            length, payloads = self._verify(cache, seq, memoryview(data).cast("B"))
+            incoming = books.reserve(self._manager, seq, length)
+            for arena, pages, sent in zip(self._arenas, incoming.pages, payloads, strict=True):
+                page_format, wanted = self._formats[arena], sent[len(sent) - len(pages) :]
+                for span, size in page_format.batches(len(pages)):
+                    blocks = page_format.new_blocks(size)
+                    for row, payload in enumerate(wanted[span]):
+                        page_format.unpack(payload, blocks, row)
+                    cache = self._device.scatter(cache, arena, padded(pages[span], size), blocks)
+        books.accept(self._manager, seq)
+        return cache
+
+    def _binding(self, cache: Any) -> bytes:
+        manager, scales = self._manager, self._device.scales(cache)
+        return binding(manager.plan, manager.weight_version, self._formats, scales)
+
+    def _verify(
+        self, cache: Any, seq: Sequence, data: memoryview
+    ) -> tuple[int, list[list[memoryview]]]:
+        """The exported length, and each group's payloads."""
+        preamble = decode_value(
+            _PREAMBLE_KEY, data[:_PREAMBLE_BYTES], _PREAMBLE_BYTES - HEADER_BYTES
+        )
+        length, bound = int.from_bytes(preamble[:8], "little"), self._binding(cache)
+        if preamble[8:40] != bound:
+            raise StorageError(
+                "The sequence was exported with another model, weight_version, page size, KV "
+                "dtype, fp8 scales or shard."
+            )
+        if preamble[40:] != (digest := books.digest(self._manager, seq, length)):
+            raise StorageError(
+                f"The exported sequence has other ids, salt, adapter or content than {seq}."
+            )
+        payloads: list[list[memoryview]] = []
+        start = _PREAMBLE_BYTES
+        for group, columns in enumerate(books.columns(self._manager, seq, length)):
+            size = self._formats[self._arenas[group]].page_bytes
+            payloads.append([])
+            for i in range(len(columns)):
+                value = data[start : (start := start + HEADER_BYTES + size)]
+                payloads[-1].append(decode_value(_key(bound, group, digest, i), value, size))
+        if start != len(data):
+            raise StorageError(f"{len(data) - start} bytes follow the exported sequence.")
+        return length, payloads
+
+
+def _key(bound: bytes, group: int, digest: bytes, index: int) -> bytes:
+    return page_key(bound, group, digest + index.to_bytes(4, "little"))

@@ -1,0 +1,200 @@
+"""The lower tiers' one entry point."""
+
+import contextlib
+import math
+import numbers
+import os
+from collections.abc import Iterator
+from typing import Any, Self, TypeVar
+
+from kvjax.errors import InvalidArgumentError
+from kvjax.manager import CacheManager, Sequence
+from kvjax.manager.guard import Guard, exclusive
+from kvjax.manager.tiering import Policies, Tiering, check_manager
+from kvjax.manager.transfers import Agree, PrefetchPolicy, WritePolicy
+from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
+from kvjax.tiers.directory import DirectoryStorage
+from kvjax.tiers.host_pool import HostPool, size_host_pool
+from kvjax.tiers.keys import binding
+from kvjax.tiers.page_format import check_storable, page_formats
+from kvjax.tiers.ranks import default_agreement
+from kvjax.tiers.storage import Storage
+from kvjax.tiers.storage_calls import StorageCalls
+from kvjax.tiers.valkey import ValkeyStorage
+
+Cache = TypeVar("Cache")
+
+_POLL_SECONDS = 0.02
+
+
+class Tiers:
+    """Keeps prefixes in host memory and storage, and brings them back for new sequences.
+
+    Call `sync` once per step, after admitting and before `prepare`. A tier that fails or is late
+    costs a miss, which is logged and counted in `manager.stats().tiers`.
+
+    Args:
+        host_memory: The size of this process's host tier, such as `"64GiB"`.
+        host_ratio: The same, as a multiple of its device pools. With neither, the ratio is 2, or
+            less if that would take over a quarter of the available RAM.
+        storage: A folder, a Valkey or Redis URL, or a `Storage`. The manager's `weight_version`
+            must then name the weights.
+        write_policy: When a page is copied to the host, and from there to storage: once it is
+            computed, once it is reused (`write_through_selective`), or just before it is evicted.
+        prefetch_policy: How long `is_loading` holds a sequence back for storage: not at all
+            (`best_effort`), until all has arrived (`wait_complete`), or 1 s and 0.25 s for each
+            1,024 tokens (`timeout`).
+        load_threshold: The fewest tokens that are worth a copy from the host.
+        prefetch_threshold: The fewest that are worth fetching from storage.
+        storage_timeout: Seconds after which a call to the store counts as failed.
+        replica: Which data-parallel replica of the cache `manager` serves.
+        agree: Returns the elementwise minimum of an int32 vector over the ranks that run this
+            same manager. By default these are all of JAX's processes, if the cache spans several.
+        device_pages: Replaces the reads and writes of device memory, if another framework owns it.
+    """
+
+    _guard: Guard
+    _manager: CacheManager
+    _pool: HostPool
+    _calls: StorageCalls | None
+    _tiering: Tiering
+    _owns_storage: bool
+    _is_closed: bool
+
+    def __init__(
+        self,
+        manager: CacheManager,
+        cache: Any,
+        *,
+        host_memory: int | str | None = None,
+        host_ratio: float | None = None,
+        storage: str | os.PathLike[str] | Storage | None = None,
+        write_policy: WritePolicy = "write_through",
+        prefetch_policy: PrefetchPolicy = "timeout",
+        load_threshold: int = 10,
+        prefetch_threshold: int = 256,
+        storage_timeout: float = 30.0,
+        replica: int = 0,
+        agree: Agree | None = None,
+        device_pages: DevicePages | None = None,
+    ) -> None:
+        device = reach_device(manager, cache, replica, device_pages)
+        check_manager(manager, storage is not None)
+        policies = Policies(write_policy, prefetch_policy, load_threshold, prefetch_threshold)
+        if not (isinstance(storage_timeout, numbers.Real) and 0 < storage_timeout < math.inf):
+            raise InvalidArgumentError("storage_timeout must be a positive number of seconds.")
+        plan, agree = manager.plan, agree or default_agreement(cache)
+        formats = page_formats(plan, device)
+        self._manager, self._guard, self._is_closed = manager, manager._guard, False
+        self._owns_storage = not isinstance(storage, Storage)
+        with outside_any_mesh():
+            num_pages = size_host_pool(plan, formats, host_memory, host_ratio, agree)
+            if storage is not None:
+                check_storable(formats)
+                storage = _open_storage(storage)
+            self._pool = pool = HostPool(device, formats, num_pages)
+
+        def bind() -> bytes:
+            return binding(plan, manager.weight_version, formats, device.scales(pool.cache))
+
+        self._calls = None
+        if storage is not None:
+            self._calls = StorageCalls(plan, storage, pool, bind, storage_timeout)
+        self._tiering = Tiering(
+            manager, num_pages, policies, copier=pool.copy, store=self._calls, agree=agree
+        )
+
+    @exclusive
+    def sync(self, cache: Cache, *, wait: bool = False) -> Cache:
+        """Start the copies that are due, and take in what has arrived. `cache` is donated.
+
+        Sequences that have not run yet get what the lower tiers have of their prefix, which raises
+        their `num_cached` and `num_computed`. All steps prepared so far must have been dispatched,
+        unless they never will be.
+
+        Args:
+            wait: Return only when no sequence `is_loading`. Otherwise this waits for nothing.
+        """
+        with self._lending(cache):
+            self._tiering.sync()
+            while wait and self._tiering.any_loading():
+                self._sync_later()
+            return self._pool.cache
+
+    def is_loading(self, seq: Sequence) -> bool:
+        """Whether to leave `seq` out of the next step. Running it anyway forgoes the fetch."""
+        self._manager._table.check_own(seq)
+        return self._tiering.is_loading(seq)
+
+    @exclusive
+    def flush(self, cache: Cache) -> Cache:
+        """Like `sync`, then wait until each write has ended. Write-back writes out everything."""
+        with self._lending(cache):
+            if self._tiering.policies.write_policy == "write_back":
+                self._tiering.offloader.mark_all()
+            self._tiering.sync()
+            while self._tiering.any_unwritten():
+                self._sync_later()
+            return self._pool.cache
+
+    @exclusive
+    def warm_up(self, cache: Cache) -> Cache:
+        """Compile every copy now, rather than at its first use. `cache` is donated."""
+        with self._lending(cache):
+            self._pool.warm_up(with_storage=self._calls is not None)
+            return self._pool.cache
+
+    @exclusive
+    def close(self) -> None:
+        """Free the host tier and stop the threads. Writes that `flush` has not finished are lost.
+
+        The manager goes on without lower tiers. Closing again does nothing.
+        """
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._tiering.detach()
+        if self._calls is not None:
+            self._calls.close()
+            if self._owns_storage:
+                self._calls.storage.close()
+        self._pool.free()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        stats = self._tiering.stats()
+        used, capacity = sum(stats.host_used.values()), sum(stats.host_capacity.values())
+        host = "closed" if self._is_closed else f"{used:,} of {capacity:,} host pages used"
+        return f"Tiers({host}, storage={self._calls.storage if self._calls else None!r})"
+
+    def _sync_later(self) -> None:
+        assert self._calls is not None
+        self._calls.wait(_POLL_SECONDS)
+        self._tiering.sync()
+
+    @contextlib.contextmanager
+    def _lending(self, cache: Any) -> Iterator[None]:
+        if self._is_closed:
+            raise InvalidArgumentError("These tiers are closed. Make new ones.")
+        self._pool.device.check(cache)
+        self._pool.cache = cache
+        try:
+            with outside_any_mesh():
+                yield
+        finally:
+            self._pool.cache = None
+
+
+def _open_storage(where: object) -> Storage:
+    if isinstance(where, Storage):
+        return where
+    if isinstance(where, str) and "://" in where:
+        return ValkeyStorage(where)
+    if isinstance(where, str | os.PathLike) and os.fspath(where):
+        return DirectoryStorage(where)
+    raise InvalidArgumentError("storage must be a folder, a Valkey or Redis URL, or a Storage.")

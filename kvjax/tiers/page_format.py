@@ -1,0 +1,103 @@
+"""The pages of one arena as bytes: their parts, their batches, and their stored values."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from kvjax.errors import InvalidArgumentError
+from kvjax.planning.plans import Plan
+from kvjax.tiers.device_pages import DevicePages, Part
+from kvjax.tiers.storage import Bytes
+from kvjax.tiers.values import MAX_PAYLOAD_BYTES, decode_value, encode_value
+
+_BATCH_BYTES = 64 << 20
+_BATCH_PAGES = 512
+
+
+class PageFormat:
+    """What this process holds of each page of an arena."""
+
+    def __init__(self, plan: Plan, arena: int, parts: Sequence[Part]) -> None:
+        self.parts = tuple(parts)
+        layouts = [plan.pools[part.pool] for part in parts]
+        buffers = [plan.pools[part.pool].buffers[part.buffer] for part in parts]
+        self.dtypes = [np.dtype(buffer.dtype) for buffer in buffers]
+        self.shapes = [
+            (layout.num_layers, *buffer.page_shape)
+            for layout, buffer in zip(layouts, buffers, strict=True)
+        ]
+        self._sizes = [
+            math.prod(shape) * dtype.itemsize
+            for shape, dtype in zip(self.shapes, self.dtypes, strict=True)
+        ]
+        self.page_bytes = sum(self._sizes)
+        self.description = [
+            [
+                buffer.name,
+                # On CPU, bf16 and fp8 are kept as integers of the same bytes.
+                layout.kv_dtype,
+                dtype.itemsize,
+                list(shape),
+                [0, 1] if buffer.shard_axis is None else [part.shard, plan.tp],
+            ]
+            for part, layout, buffer, dtype, shape in zip(
+                parts, layouts, buffers, self.dtypes, self.shapes, strict=True
+            )
+        ]
+        # From the plan alone, so that every rank cuts a transfer into the same batches.
+        device_bytes = sum(plan.pools[pool].page_bytes for pool in plan.arenas[arena].pools)
+        most = min(_BATCH_BYTES // max(1, device_bytes), _BATCH_PAGES, plan.arenas[arena].num_pages)
+        largest = 1 << max(0, most.bit_length() - 1)
+        self.batch_sizes = sorted({max(1, largest >> shift) for shift in (0, 3, 6)})
+
+    def batches(self, count: int) -> Iterator[tuple[slice, int]]:
+        """Cut `count` pages into spans, each with the fixed size that it is padded to."""
+        start = 0
+        while start < count:
+            fitting = [size for size in self.batch_sizes if size <= 2 * (count - start)]
+            size = fitting[-1] if fitting else self.batch_sizes[0]
+            yield slice(start, min(count, start + size)), size
+            start += size
+
+    def batch_size(self, count: int) -> int:
+        """The size of one batch for `count` pages, which are no more than the largest holds."""
+        return next(size for size in self.batch_sizes if size >= count)
+
+    def new_blocks(self, size: int) -> list[np.ndarray]:
+        return [
+            np.zeros((size, *shape), dtype)
+            for shape, dtype in zip(self.shapes, self.dtypes, strict=True)
+        ]
+
+    def encode(self, key: bytes, blocks: Sequence[np.ndarray], row: int) -> bytes:
+        return encode_value(key, [block[row] for block in blocks])
+
+    def decode(self, key: bytes, value: Bytes, blocks: Sequence[np.ndarray], row: int) -> None:
+        """Verify `value` and copy it into `row` of the blocks."""
+        self.unpack(decode_value(key, value, self.page_bytes), blocks, row)
+
+    def unpack(self, payload: memoryview, blocks: Sequence[np.ndarray], row: int) -> None:
+        source, start = np.frombuffer(payload, np.uint8), 0
+        for block, size in zip(blocks, self._sizes, strict=True):
+            block[row].reshape(-1).view(np.uint8)[:] = source[start : start + size]
+            start += size
+
+
+def page_formats(plan: Plan, device: DevicePages) -> list[PageFormat]:
+    return [PageFormat(plan, arena, device.parts(arena)) for arena in range(len(plan.arenas))]
+
+
+def check_storable(formats: Sequence[PageFormat]) -> None:
+    if (size := max((each.page_bytes for each in formats), default=0)) > MAX_PAYLOAD_BYTES:
+        raise InvalidArgumentError(
+            f"A page of this cache has {size} bytes, and a stored value holds at most "
+            f"{MAX_PAYLOAD_BYTES}. Plan a smaller page_size."
+        )
+
+
+def padded(pages: np.ndarray, size: int) -> np.ndarray:
+    """A new int32 array of `size` pages. The reserved page 0 fills it up."""
+    ids = np.zeros(size, np.int32)
+    ids[: len(pages)] = pages
+    return ids
