@@ -152,6 +152,7 @@ def select_tokens(
     ) -> tuple[Array, Array]:
         keys = query.first_key + number * block + jnp.arange(block, dtype=jnp.int32)
         scores = _scores(layout, pages.buffers, _slots(pages, batch, query, keys), q, weights)
+        scores = jnp.where(scores == 0, 0, scores)  # Or -0 would lose a tie with 0.
         visible = jnp.broadcast_to(_visible(query, keys), scores.shape)
         scores = jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], axis=1)
         keys = jnp.concatenate([best[1], jnp.where(visible, keys, -1)], axis=1)
