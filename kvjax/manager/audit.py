@@ -8,7 +8,9 @@ import numpy as np
 from kvjax.allocators.ledger import PageLedger
 from kvjax.errors import AuditError
 from kvjax.manager.sequences import Sequence, SequenceTable
+from kvjax.manager.sharing import Sharing
 from kvjax.manager.steps import Step
+from kvjax.prefix.host import HostIndex
 from kvjax.prefix.nodes import Node
 from kvjax.prefix.radix import RadixTree
 
@@ -19,9 +21,13 @@ class Claim(NamedTuple):
     pages: np.ndarray
 
 
-def audit(table: SequenceTable, tree: RadixTree, steps: Iterable[Step]) -> None:
+def audit(
+    table: SequenceTable, tree: RadixTree, steps: Iterable[Step], sharing: Sharing | None = None
+) -> None:
     nodes = list(tree.nodes())
     held = list(_holds(table, steps))
+    for seq, incoming in sharing.incoming.items() if sharing else ():
+        held += (Claim(seq, *each) for each in zip(table.ledgers, incoming.pages, strict=True))
     cached = [
         Claim(node, track.ledger, pages)
         for node in nodes
@@ -32,6 +38,31 @@ def audit(table: SequenceTable, tree: RadixTree, steps: Iterable[Step]) -> None:
     _check_tree(tree, nodes, table)
     for seq in table.running():
         _check_sequence(table, tree, seq)
+    if sharing and sharing.tiers is not None:
+        sharing.tiers.audit()
+
+
+def audit_host(index: HostIndex, holdings: Iterable[tuple[str, int, np.ndarray]]) -> None:
+    """`holdings` gives the owner, track and host pages of each transfer."""
+    nodes = list(index.cold.nodes())
+    held = [Claim(owner, index.ledgers[t], pages) for owner, t, pages in holdings]
+    cached = [
+        Claim(node, ledger, pages[pages > 0])
+        for node in nodes
+        for ledger, pages in zip(index.ledgers, node.host.pages, strict=True)
+    ]
+    for ledger, queue in index.queues.items():
+        check_ledger(ledger, held, cached)
+        owners = {node for node in nodes if index.has_pages(node, ledger)}
+        is_right = len(queue) == len(owners) and all(node in queue for node in owners)
+        _require(is_right, f"The eviction queue of {ledger.name!r} has other nodes than it should")
+    for node in nodes:
+        record = node.host
+        if record.is_cold and record.is_empty():
+            raise AuditError(f"{node} has left the device and holds nothing.")
+        for edge, child in record.cold.items():
+            if edge in node.children or (child.parent, child.start) != (node, node.end):
+                raise AuditError(f"{child} does not follow its parent.")
 
 
 def check_ledger(ledger: PageLedger, held: list[Claim], cached: list[Claim]) -> None:

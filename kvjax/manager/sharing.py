@@ -4,6 +4,8 @@ An attached sequence holds exactly the tree's pages up to its anchor, in every f
 group. So a cached page that nobody holds always lies under an idle leaf, and can be evicted.
 """
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from kvjax.manager.sequences import (
@@ -19,6 +21,10 @@ from kvjax.planning.plans import Plan
 from kvjax.prefix.nodes import Node, PrefixKey
 from kvjax.prefix.radix import RadixTree
 from kvjax.prefix.reuse import keep, keep_encoder, reusable_end, supersede
+
+if TYPE_CHECKING:
+    from kvjax.manager.handover import Incoming
+    from kvjax.manager.tiering import Tiering
 
 MIN_SHARED_TOKENS = 1024
 """A shorter common prefix is not worth a pass of its own in attention."""
@@ -37,6 +43,9 @@ class Sharing:
             for t in table.stateful
         )
         self._shared: tuple[Members | None, int] = (None, 0)
+        self.tiers: Tiering | None = None
+        self.incoming: dict[Sequence, Incoming] = {}
+        """Pages that are set aside for KV from another process."""
 
     def key(self, seq: Sequence, start: int, end: int) -> PrefixKey:
         tokens, marks = self.table.tokens[seq._row], seq._identity.marks
@@ -78,6 +87,8 @@ class Sharing:
         seq._num_cached = anchor.end * self.page_size
         seq._num_matched = max(seq._num_matched, seq._num_cached)
         self.expect_prefill(seq)
+        if is_new_use and self.tiers is not None:
+            self.tiers.attached(seq)
 
     def _choose_anchor(self, seq: Sequence, matched: Node) -> Node:
         """Fall back to where windows and states allow, and note what the match says of them."""
@@ -244,6 +255,7 @@ class Sharing:
     def leave(self, seq: Sequence, state_is_settled: bool = True) -> None:
         """Publish what a later request could resume from, then drop all the sequence's pages."""
         table, row = self.table, seq._row
+        self.stop_receiving(seq)
         if seq._anchor is not None:
             self.tree.clock += 1
             self.publish(seq)
@@ -254,6 +266,14 @@ class Sharing:
                 self._keep_final(row, seq._anchor)
         self.detach(seq)
         table.drop_pages(row)
+
+    def stop_receiving(self, seq: Sequence) -> None:
+        """Give up what is on its way to the sequence, from a lower tier or another process."""
+        if self.tiers is not None:
+            self.tiers.leaving(seq)
+        if self.incoming and seq in self.incoming:
+            for ledger, pages in zip(self.table.ledgers, self.incoming.pop(seq).pages, strict=True):
+                ledger.drop(pages)
 
     def _keep_final(self, row: int, anchor: Node) -> None:
         # Eviction may have made the tree forget pages of the window while the row held them.
@@ -285,6 +305,8 @@ class Sharing:
             seq for seq in self.table.running() if not seq.num_computed and seq not in in_step
         ]
         self.forget_device()
+        if self.tiers is not None:
+            self.tiers.weights_changed()
         for seq in unstarted:
             self.table.drop_pages(seq._row)
             self.attach(seq, is_new_use=False)
@@ -292,4 +314,6 @@ class Sharing:
     def forget_device(self) -> None:
         for seq in self.table.running():
             self.detach(seq)
+        if self.tiers is not None:
+            self.tiers.forget()
         self.tree.clear()

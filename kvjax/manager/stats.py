@@ -1,11 +1,16 @@
 """A snapshot of what a manager holds and has done."""
 
 import dataclasses
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from kvjax.manager.sequences import Sequence, SequenceTable
+from kvjax.manager.transfers import TierStats
 from kvjax.prefix.radix import RadixTree
+
+if TYPE_CHECKING:
+    from kvjax.manager.tiering import Tiering
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Stats:
     """Prompt tokens that were reused at admission. Resuming a sequence does not count."""
     num_nodes: int
     groups: dict[str, GroupStats]
+    tiers: TierStats | None = None
+    """None without lower tiers."""
 
     @property
     def hit_rate(self) -> float:
@@ -60,7 +67,9 @@ class Counters:
             self.lost_hit_tokens[name] = self.lost_hit_tokens.get(name, 0) + lost
 
 
-def snapshot(table: SequenceTable, tree: RadixTree, counters: Counters) -> Stats:
+def snapshot(
+    table: SequenceTable, tree: RadixTree, counters: Counters, tiers: "Tiering | None" = None
+) -> Stats:
     groups = {}
     for t, track in enumerate(tree.tracks):
         ledger = track.ledger
@@ -84,4 +93,5 @@ def snapshot(table: SequenceTable, tree: RadixTree, counters: Counters) -> Stats
         hit_tokens=counters.hit_tokens,
         num_nodes=tree.num_nodes,
         groups=groups,
+        tiers=None if tiers is None else tiers.stats(),
     )

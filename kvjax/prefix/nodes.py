@@ -5,12 +5,15 @@ Positions here are *columns*: indices of pages within a sequence.
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from kvjax.allocators.ledger import PageLedger
 from kvjax.planning.layers import Length, Retention
+
+if TYPE_CHECKING:
+    from kvjax.prefix.cold import Residency
 
 NO_PAGES = np.empty(0, np.intp)
 NO_PAGES.flags.writeable = False
@@ -29,6 +32,7 @@ class Node:
         "created",
         "edge",
         "end",
+        "host",
         "is_junction",
         "key",
         "last_used",
@@ -39,6 +43,8 @@ class Node:
         "start",
         "uses",
     )
+    host: "Residency"
+    """Its host pages, and its children that have left the device. Set only with a host tier."""
 
     def __init__(
         self, parent: "Node | None", edge: bytes, key: bytearray, end: int, num_tracks: int

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -10,6 +10,9 @@ from kvjax.allocators.ledger import PageLedger
 from kvjax.prefix.nodes import NO_PAGES, Node, PrefixKey, Track
 from kvjax.prefix.policies import Policy
 from kvjax.prefix.queue import EvictionQueue
+
+if TYPE_CHECKING:
+    from kvjax.prefix.host import HostIndex
 
 SPARE, KEPT = 0, 1
 """The classes of a lane's nodes. Spare pages were merely passed on the way; kept pages let a
@@ -45,6 +48,7 @@ class RadixTree:
         self.page_bytes = page_bytes
         self.roots: dict[bytes, Node] = {}
         self.observers: list[TreeObserver] = []
+        self.host: HostIndex | None = None
         self.clock = 0
         """Counts admissions and releases. No decision depends on the time of day."""
         self.num_nodes = self.num_created = 0
@@ -88,6 +92,8 @@ class RadixTree:
         node = path[-1] if path else node
         while node.end < key.end:
             start, end = node.end, key.run_end(node.end)
+            if self.host is not None:
+                end = self.host.align(node, key, end)
             self.leaves.discard(node)
             node = self._new_node(node, key.edge(start), key.run(start, end), end)
             node.uses, node.priority = uses, priority
@@ -154,14 +160,20 @@ class RadixTree:
         for lane in self.lanes:
             if t in lane.tracks and node not in lane.queue:
                 lane.queue.put(node, (SPARE, self.clock))
+        if self.host is not None:
+            self.host.gained(node, t, pages)
 
     def drop_front(self, node: Node, lane: Lane, count: int) -> None:
         """Forget the first `count` pages that the node has in each track of `lane`."""
+        if self.host is not None:
+            self.host.losing(node, lane)
         for t in lane.tracks:
             pages = node.pages[t]
             whole = self.tracks[t].retention.kind == "encoder" or count >= len(pages)
             self._forget(t, pages if whole else pages[:count])
             node.pages[t] = NO_PAGES if whole else pages[count:]
+        if self.host is not None:
+            self.host.lost(node)
         if not self.has_pages(node, lane):
             lane.queue.discard(node)
             self.settle(node)
