@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from kvjax.errors import SequenceError
-from kvjax.manager.reservation import _check_available
+from kvjax.manager.reservation import check_available
 from kvjax.manager.sequences import ENCODER_HELD, Checkpoint, Sequence
 from kvjax.prefix.eviction import make_room
 from kvjax.prefix.hashes import root_digest
@@ -86,7 +86,7 @@ def reserve(manager: "CacheManager", seq: Sequence, length: int) -> Incoming:
     old = sharing.incoming.get(seq)
     if old is not None and (*old[:2], [len(p) for p in old.pages]) == (have, length, counts):
         return old
-    _check_available(demand)
+    check_available(demand)
     sharing.stop_receiving(seq)
     for ledger, count in demand.items():
         make_room(sharing.tree, ledger, count)

@@ -336,12 +336,12 @@ class CacheManager:
     @exclusive
     def audit(self) -> None:
         """Raise `AuditError`, naming the owner, if a page is lost or doubly owned."""
-        audit(self._table, self._tree, self._open.steps)
+        audit(self._table, self._tree, self._open.steps, self._sharing)
 
     def stats(self) -> Stats:
         """Take a snapshot. Unlike the other methods, this one may be called from any thread."""
         with self._guard.state:
-            return snapshot(self._table, self._tree, self._counters)
+            return snapshot(self._table, self._tree, self._counters, self._sharing.tiers)
 
     @exclusive
     def fingerprint(self) -> int:

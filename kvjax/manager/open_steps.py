@@ -39,7 +39,7 @@ class OpenSteps:
 
     def withdraw(self, seq: Sequence) -> bool:
         """Take a sequence out of its open step, if it has one. The others can still commit."""
-        found = self._find(seq)
+        found = self.find(seq)
         if found is not None:
             step, mask = found
             step._reservation.undo(mask)
@@ -48,7 +48,7 @@ class OpenSteps:
         return found is not None
 
     def sequences(self) -> list[Sequence]:
-        return [seq for seq in self.table.running() if self._find(seq) is not None]
+        return [seq for seq in self.table.running() if self.find(seq) is not None]
 
     def have_draft_ids(self) -> bool:
         return any(step._reservation.work.drafts is not None for step in self.steps)
@@ -65,11 +65,11 @@ class OpenSteps:
 
     def check_idle(self, seq: Sequence, action: str) -> None:
         self.table.check_running(seq)
-        if self._find(seq) is not None:
+        if self.find(seq) is not None:
             raise SequenceError(f"{seq} cannot be {action} until its step is committed.")
 
     def check_no_draft_ids(self, seq: Sequence) -> None:
-        if (found := self._find(seq)) is not None:
+        if (found := self.find(seq)) is not None:
             drafts = found[0]._reservation.work.drafts
             if drafts is not None and (drafts.ids[found[1]] >= 0).any():
                 raise SequenceError(f"Commit the drafts of {seq} before appending to it.")
@@ -80,7 +80,7 @@ class OpenSteps:
         if step._reservation.table is not self.table:
             raise SequenceError(f"{step} belongs to another CacheManager.")
 
-    def _find(self, seq: Sequence) -> tuple[Step, np.ndarray] | None:
+    def find(self, seq: Sequence) -> tuple[Step, np.ndarray] | None:
         for step in self.steps:
             reservation = step._reservation
             mask = (reservation.work.members.rows == seq._row) & reservation.live_mask()

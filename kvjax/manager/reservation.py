@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kvjax.allocators.ledger import PageLedger
-from kvjax.errors import OutOfPagesError
+from kvjax.errors import InvalidArgumentError, OutOfPagesError
 from kvjax.manager.sequences import ENCODER_ABSENT, ENCODER_HELD, SequenceTable
 from kvjax.manager.spans import Spans
-from kvjax.manager.work import Work, check_step_size
+from kvjax.manager.work import Work
 from kvjax.planning.plans import Plan
 from kvjax.prefix.eviction import make_room
 from kvjax.prefix.radix import RadixTree
@@ -56,8 +56,13 @@ class Reservation:
         demand: dict[PageLedger, int] = {}
         for t, count in self._demands(new.total):
             demand[table.ledgers[t]] = demand.get(table.ledgers[t], 0) + count
-        _check_available(demand)
-        check_step_size(plan, work.num_tokens)
+        check_available(demand)
+        # By default the limit is the pool's size, and the shortfall above is the better answer.
+        if work.num_tokens > plan.max_step_tokens:
+            raise InvalidArgumentError(
+                f"A step of {work.num_tokens} tokens exceeds "
+                f"max_step_tokens={plan.max_step_tokens}. Prefill in smaller chunks."
+            )
         for ledger, count in demand.items():
             if count > len(ledger.free):
                 make_room(tree, ledger, count)
@@ -160,7 +165,7 @@ def _fresh_slots(slots: StateSlots, chosen: np.ndarray) -> np.ndarray:
     return np.concatenate([targets, drafts[drafts > 0]])
 
 
-def _check_available(demand: dict[PageLedger, int]) -> None:
+def check_available(demand: dict[PageLedger, int]) -> None:
     for ledger, count in demand.items():
         if count > ledger.num_available:
             shortfall = count - ledger.num_available

@@ -217,7 +217,7 @@ class Tiering:
         anchor, size = seq._anchor, self.sharing.page_size
         if anchor is None or not anchor.end * size == seq.num_computed == seq.num_cached:
             return True
-        return seq.num_computed >= seq.num_tokens or self.manager._open._find(seq) is not None
+        return seq.num_computed >= seq.num_tokens or self.manager._open.find(seq) is not None
 
     def _end_fetch(self, request: _Request) -> None:
         if self.remote is not None and request.fetch is not None and not request.is_following:

@@ -72,19 +72,8 @@ def check_work(
             f"{seqs[ends.argmax()]} would grow to {longest} tokens, "
             f"past context_len={plan.context_len}."
         )
-    if plan.max_step_tokens < plan.max_total_tokens:
-        # Otherwise such a step is short of pages, and the reservation says by how many.
-        check_step_size(plan, total)
     table.grow(longest + 1)
     return Work(members, starts, bases, ends, total, checked)
-
-
-def check_step_size(plan: Plan, num_tokens: int) -> None:
-    if num_tokens > plan.max_step_tokens:
-        raise InvalidArgumentError(
-            f"A step of {num_tokens} tokens exceeds max_step_tokens={plan.max_step_tokens}. "
-            "Prefill in smaller chunks."
-        )
 
 
 def check_accepted(work: Work, accepted: PerSequence | None) -> tuple[np.ndarray, np.ndarray]:

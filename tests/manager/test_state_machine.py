@@ -4,7 +4,7 @@ import collections
 import random
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -67,9 +67,9 @@ def machine_for(model):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_state_machine(model):
-    run_state_machine_as_test(
-        machine_for(model), settings=settings(max_examples=12, stateful_step_count=50)
-    )
+    # Operations draw their arguments from seeds, which do not shrink.
+    options = settings(max_examples=12, stateful_step_count=50, phases=[Phase.generate])
+    run_state_machine_as_test(machine_for(model), settings=options)
 
 
 def run_mixed(num_seeds):

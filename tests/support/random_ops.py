@@ -16,9 +16,9 @@ VOCABULARY = 3
 class RandomOps(Simulation):
     WEIGHTS = (
         ("op_admit", 14),
-        ("op_step", 40),
-        ("op_prepare", 4),
-        ("op_advance", 6),
+        ("op_step", 28),
+        ("op_prepare", 10),
+        ("op_advance", 12),
         ("op_drop", 2),
         ("op_deliver", 6),
         ("op_extend", 2),
@@ -49,8 +49,7 @@ class RandomOps(Simulation):
             yield
         except errors as error:
             self.seen[type(error).__name__] += 1
-            unchanged = self.manager.fingerprint() == before
-            assert unchanged, error
+            assert self.manager.fingerprint() == before
 
     def idle(self):
         return [request for request in self.running() if not self.busy(request)]
@@ -141,6 +140,7 @@ class RandomOps(Simulation):
 
     def op_drop(self, rng):
         """Cancel a step that has not run, or just prepare one of its sequences again."""
+        self.op_prepare(rng)
         waiting = [flight for flight in self.flights if flight.results is None]
         if not waiting:
             return
