@@ -9,11 +9,13 @@ import typer
 
 from kvjax.cli.generate import generate
 from kvjax.cli.plan import plan
+from kvjax.cli.replay import replay
 from kvjax.errors import KVJaxError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(plan)
 app.command()(generate)
+app.command()(replay)
 
 
 @app.callback(invoke_without_command=True)

@@ -39,6 +39,7 @@ class Stage:
     """One pipeline stage. All stages have the same groups and arenas, even if some are empty."""
 
     groups: tuple[Group, ...]
+    arena_names: tuple[str, ...]
     pools: tuple[PoolShape, ...]
     routes: tuple[LayerRoutes, ...]
 
@@ -118,6 +119,16 @@ def _names(members: list[list[Store]]) -> list[str]:
     ]
 
 
+def _arena_names(members: list[list[Store]], arenas: list[int]) -> tuple[str, ...]:
+    """The name of an arena's one group, or the kinds of the groups that share it."""
+    names = []
+    for arena in range(max(arenas) + 1):
+        sharing = [index for index, own in enumerate(arenas) if own == arena]
+        kinds = dict.fromkeys(members[index][0].retention.kind for index in sharing)
+        names.append("+".join(kinds) if len(sharing) > 1 else _names(members)[sharing[0]])
+    return tuple(names)
+
+
 def _stage(
     members: list[list[Store]],
     arenas: list[int],
@@ -126,6 +137,7 @@ def _stage(
     draft: Sequence[LayerSpec],
 ) -> Stage:
     groups = []
+    arena_names = _arena_names(members, arenas)
     routes: list[dict[str, Route]] = [{} for _ in range(len(layers) + len(draft))]
     pools: dict[object, PoolShape] = {}
     for index, (name, stores) in enumerate(zip(_names(members), members, strict=True)):
@@ -138,18 +150,16 @@ def _stage(
         for (is_draft, format), pooled in by_pool.items():
             key = (arena, format, index if is_draft else None)
             if key in pools:
-                pool = pools[key]
-                pools[key] = pool._replace(
-                    name=f"{pool.name}+{name}", num_groups=pool.num_groups + 1
-                )
+                pools[key] = pools[key]._replace(num_groups=pools[key].num_groups + 1)
             else:
-                pool_name = f"draft_{name}" if is_draft else name
+                pool_name = f"draft_{name}" if is_draft else arena_names[arena]
                 pools[key] = PoolShape(pool_name, format, arena, len(pooled), 1)
             for position, store in enumerate(pooled):
                 routes[store.layer][store.field] = Route(index, list(pools).index(key), position)
     _route_shared(routes, owned, layers, 0)
     _route_shared(routes, owned, draft, len(layers))
-    return Stage(tuple(groups), tuple(pools.values()), tuple(LayerRoutes(**r) for r in routes))
+    by_layer = tuple(LayerRoutes(**fields) for fields in routes)
+    return Stage(tuple(groups), arena_names, tuple(pools.values()), by_layer)
 
 
 def _route_shared(

@@ -1,6 +1,7 @@
 """Turns a model, a budget and options into a `Plan`."""
 
 import dataclasses
+import logging
 import math
 from typing import Any
 
@@ -14,11 +15,13 @@ from kvjax.planning.limits import MAX_BYTES, MAX_INDEX
 from kvjax.planning.options import PlanOptions
 from kvjax.planning.plans import Arena, Plan
 from kvjax.planning.sizes import format_bytes
-from kvjax.planning.sizing import Counts, Sizer, largest
+from kvjax.planning.sizing import FEW_REQUESTS, Counts, Sizer, largest
 from kvjax.planning.spec import ModelSpec
 
+_log = logging.getLogger("kvjax.plan")
+
 TABLE_SHARE = 20
-"""Unless `max_running_requests` is given, tables take at most one part in this many of memory."""
+"""Unless `max_running_requests` is given, the pages get this many bytes per byte of table."""
 SPARE_COLUMNS = 4
 """Positions past the context, for steps that are prepared before the last one's tokens arrive."""
 
@@ -41,9 +44,7 @@ class Planner:
         is_auto = isinstance(options.kv_dtype, str) and options.kv_dtype == "auto"
         self.kv_dtype = spec.dtype if is_auto else canonical_dtype(options.kv_dtype)
         self.context_len = options.context_len or spec.context_len
-        self.max_encoder_len = spec.max_encoder_len and (
-            options.max_encoder_len or spec.max_encoder_len
-        )
+        self.max_encoder_len = _encoder_len(spec, options)
         fixed = (
             options.swa_full_tokens_ratio,
             options.max_window_tokens,
@@ -68,12 +69,16 @@ class Planner:
         limit = MAX_BYTES if budget is None else budget
         usable = largest(max(0, limit), lambda usable: self._fits(self.counts(usable), limit))
         counts = self.counts(usable)
-        if not _is_viable(counts) or not self._fits(counts, limit):
-            raise self._shortfall(limit)
+        if not _is_viable(counts):
+            counts = self._smallest_counts()
+        if not self._fits(counts, limit):
+            raise self._shortfall(counts, limit)
         wanted = self.options.max_total_tokens
         if budget is None and wanted and counts.num_tokens <= wanted - self.options.page_size:
             self._check_addressable(wanted)
-        return self._build(counts)
+        result = self._build(counts)
+        _warn_of_surprises(result, self.options)
+        return result
 
     def counts(self, usable: int) -> Counts:
         """What every stage can hold in `usable` bytes of pages."""
@@ -116,7 +121,7 @@ class Planner:
 
     def _arena_pages(self, counts: Counts) -> list[int]:
         """The pages of each arena, the reserved one included."""
-        pages = [1] * (1 + max(group.arena for group in self.groups))
+        pages = [1] * len(self.stages[0].arena_names)
         for group, kind, units in zip(self.groups, self.kinds, counts.units, strict=True):
             pages[group.arena] += units if kind == "state" else units // self.options.page_size
         return pages
@@ -134,8 +139,13 @@ class Planner:
         tokens = [n for n, kind in zip(counts.units, self.kinds, strict=True) if kind != "state"]
         if options.max_running_requests is None and tokens:
             row_bytes = 4 * len(tokens) * num_columns
-            affordable = (options.budget_bytes or MAX_BYTES) // TABLE_SHARE // row_bytes
-            most = min(affordable, min(tokens) // options.page_size, MAX_INDEX // num_columns)
+            page_bytes = max(sizer.total_bytes(counts.units) for sizer in self.sizers)
+            affordable = page_bytes // TABLE_SHARE // row_bytes
+            most = min(
+                max(FEW_REQUESTS, affordable),
+                min(tokens) // options.page_size,
+                MAX_INDEX // num_columns,
+            )
             num_requests = min(num_requests, max(1, most))
         num_rows = num_requests + self.sizers[0].prealloc_rows(num_requests)
         return num_requests, *table_shape(num_rows, num_columns, options.platform)
@@ -165,26 +175,36 @@ class Planner:
                 "int32 can address in one pool, over all its layers. Lower it."
             )
 
-    def _shortfall(self, budget: int) -> PlanError:
-        least = 1 + largest(MAX_BYTES, lambda usable: not _is_viable(self.counts(usable)))
-        counts = self.counts(least)
-        needed = self._needed_bytes(counts)
-        if not _is_viable(counts) or needed == math.inf:
-            return PlanError(
-                "With these options some group has no page, or more than the "
-                f"{MAX_INDEX:,} slots that int32 can address, whatever the memory. Check "
-                "max_total_tokens, max_window_tokens, max_mamba_cache_size and the ratios."
-            )
-        needed = max(int(needed), least)
+    def _smallest_counts(self) -> Counts:
+        for power in range(MAX_BYTES.bit_length()):
+            if _is_viable(self.counts(2**power)):
+                too_few = largest(2**power, lambda usable: not _is_viable(self.counts(usable)))
+                counts = self.counts(too_few + 1)
+                if self._needed_bytes(counts) < math.inf:
+                    return counts
+                break
+        raise PlanError(
+            "With these options, whatever the memory, some group has no page, or more than the "
+            f"{MAX_INDEX:,} slots that int32 can address. Check max_total_tokens, "
+            "max_window_tokens, max_mamba_cache_size and the ratios."
+        )
+
+    def _shortfall(self, counts: Counts, budget: int) -> PlanError:
+        needed = int(self._needed_bytes(counts))
         remedies = ["give more memory", "use a smaller kv_dtype or page_size", "raise tp"]
-        given = ("max_running_requests", "max_window_tokens", "max_mamba_cache_size")
+        given = (
+            "max_running_requests",
+            "num_draft_tokens",
+            "max_window_tokens",
+            "max_mamba_cache_size",
+        )
         remedies += [f"lower {name}" for name in given if getattr(self.options, name)]
         if self.options.mem_fraction_static:
             remedies.append("raise mem_fraction_static")
         return PlanError(
             f"The smallest cache for this model needs {format_bytes(needed)}, but the budget is "
-            f"{format_bytes(budget)}: {format_bytes(needed - budget)} short. To make it fit, "
-            f"{', '.join(remedies[:-1])}, or {remedies[-1]}."
+            f"{format_bytes(budget)}: {format_bytes(needed - budget)} ({needed - budget:,} bytes) "
+            f"short. To make it fit, {', '.join(remedies[:-1])}, or {remedies[-1]}."
         )
 
     def _step_tokens(self, counts: Counts, num_requests: int) -> int:
@@ -207,7 +227,7 @@ class Planner:
             )
         arenas = tuple(
             Arena(
-                "+".join(group.name for group in self.groups if group.arena == arena),
+                stage.arena_names[arena],
                 num_pages,
                 tuple(index for index, pool in enumerate(stage.pools) if pool.arena == arena),
             )
@@ -240,8 +260,35 @@ class Planner:
         )
 
 
+def _warn_of_surprises(plan: Plan, options: PlanOptions) -> None:
+    if plan.max_running_requests < (options.max_running_requests or 0) // options.dp:
+        _log.warning(
+            "There is recurrent state for only %d of the %d running requests asked for.",
+            plan.max_running_requests,
+            options.max_running_requests,
+        )
+    if plan.table_bytes > max(plan.total_bytes // 10, 2**24):
+        _log.warning(
+            "Request tables take %s of the cache's %s. Lower context_len or max_running_requests, "
+            "or raise page_size.",
+            format_bytes(plan.table_bytes),
+            format_bytes(plan.total_bytes),
+        )
+
+
 def _is_viable(counts: Counts) -> bool:
     return min(counts.num_tokens, counts.num_requests, *counts.units) > 0
+
+
+def _encoder_len(spec: ModelSpec, options: PlanOptions) -> int:
+    length = spec.max_encoder_len and (options.max_encoder_len or spec.max_encoder_len)
+    room = options.max_encoder_tokens
+    if room is not None and room - room % options.page_size < length:
+        raise PlanError(
+            f"The whole pages in max_encoder_tokens={room} do not hold one encoder output of "
+            f"{length} tokens. Raise it or lower max_encoder_len."
+        )
+    return length
 
 
 def _draft_spec(spec: ModelSpec, options: PlanOptions) -> ModelSpec | None:

@@ -153,5 +153,6 @@ class Plan:
             num_draft_tokens=self.num_draft_tokens,
             has_encoder="encoder" in kinds,
             shared_prefix=self.platform == "gpu" and "full" in kinds,
+            owner=(self.page_size, *self.table_shape, *(arena.num_pages for arena in self.arenas)),
         )
         return list_buckets(limits)

@@ -29,7 +29,7 @@ def parse_bytes(size: int | float | str, name: str = "memory") -> int:
 def parse_count(count: int | float | str, name: str = "count") -> int:
     """Read `3M`, `128k`, `100,000` or `128Ki`. `k` and `M` are decimal; `Ki` and `Mi` binary."""
     example = "a whole number such as 4096, 128k or 3M"
-    number, power, binary, _ = _split(count, name, example, ("", "token", "tokens"))
+    number, power, binary, _ = _split(count, name, example, ("",))
     value = number * (1024 if binary else 1000) ** power
     if value.denominator != 1:
         raise InvalidArgumentError(f"{name} must be {example}, not {count!r}.")

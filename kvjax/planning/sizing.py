@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -17,6 +18,12 @@ SHORT_LEN = 256
 PREFILL_LEN = 8192
 """The step that window groups leave room for, unless `max_step_tokens` is given."""
 MAX_PREALLOC_REQUESTS = 32
+FEW_REQUESTS = 8
+"""By default even the smallest plans allow this many requests, if they have the pages."""
+MIN_DEFAULT_REQUESTS, MAX_DEFAULT_REQUESTS = 2048, 4096
+REQUESTS_PER_CONTEXT = 512
+"""Between those bounds, the default is this many requests for each whole context that fits."""
+_LOCAL = ("window", "chunked")
 
 
 class Counts(NamedTuple):
@@ -31,6 +38,16 @@ def largest(high: int, fits: Callable[[int], bool]) -> int:
     if fits(high):
         return high
     return bisect.bisect_left(range(1, high), True, key=lambda number: not fits(number))
+
+
+def window_pages(retention: Retention, page_size: int) -> int:
+    """The most pages that a decoding sequence holds in a window or chunked group.
+
+    The window can straddle pages, and the manager keeps the page before it for prefix reuse.
+    """
+    if retention.kind == "chunked" and retention.num_tokens % page_size == 0:
+        return retention.num_tokens // page_size + 1
+    return -(-(retention.num_tokens + 1) // page_size) + 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,10 +66,17 @@ class Sizer:
         num_requests, num_states = self._requests_and_states(budget)
         uncapped = self._tokens(budget, num_requests, num_states)
         if self.options.max_running_requests is None:
-            num_requests = min(num_requests, max(2048, 512 * uncapped // self.context_len))
+            uniform = self._uniform_tokens(budget, num_requests, num_states or 0)
+            usual = REQUESTS_PER_CONTEXT * uniform // self.context_len
+            num_requests = min(num_requests, max(MIN_DEFAULT_REQUESTS, usual))
         num_tokens = min(uncapped, self.options.max_total_tokens or uncapped)
+        if self.options.max_window_tokens and not self._has("full") and self._bytes(*_LOCAL):
+            num_tokens = min(num_tokens, self.options.max_window_tokens)
         units = self._units(num_tokens, num_requests, num_states)
         return Counts(self._align(num_tokens), num_requests, units)
+
+    def total_bytes(self, units: Sequence[int]) -> int:
+        return sum(count * size for count, size in zip(units, self.unit_bytes, strict=True))
 
     def prealloc_rows(self, num_requests: int) -> int:
         """Rows for requests whose KV is still arriving from a prefill worker."""
@@ -65,26 +89,30 @@ class Sizer:
     def _round_up(self, num_tokens: int) -> int:
         return self._align(num_tokens + self.options.page_size - 1)
 
+    @functools.cached_property
+    def _kinds(self) -> set[str]:
+        return {retention.kind for retention in self.retentions}
+
     def _has(self, kind: str) -> bool:
-        return any(retention.kind == kind for retention in self.retentions)
+        return kind in self._kinds
 
     def _bytes(self, *kinds: str) -> int:
         pairs = zip(self.retentions, self.unit_bytes, strict=True)
         return sum(size for retention, size in pairs if retention.kind in kinds)
 
-    @property
+    @functools.cached_property
     def _typical_len(self) -> int:
         default = max(1, min(TYPICAL_LEN, self.context_len // 4))
         return self._round_up(self.options.request_len or default)
 
-    @property
+    @functools.cached_property
     def _running_len(self) -> int:
         if self.options.max_running_requests and not self.options.request_len:
             return min(self._typical_len, self._round_up(SHORT_LEN))
         return self._typical_len
 
-    @property
-    def states_per_request(self) -> int:
+    @functools.cached_property
+    def _states_per_request(self) -> int:
         """With reuse: the live state, its checkpoint, and one of a finished request."""
         return self.options.states_per_request or (3 if self.options.reuse else 1)
 
@@ -97,18 +125,21 @@ class Sizer:
         """How many requests may run, and the number of states unless it depends on the tokens."""
         options = self.options
         asked = options.max_running_requests
-        most = asked or 4096
+        most = asked or MAX_DEFAULT_REQUESTS
         if not self._has("state"):
             return most, 0
         if asked and (options.num_draft_tokens or not options.reuse):
             most = max(1, asked // options.dp)
         if options.max_mamba_cache_size:
             num_states = options.max_mamba_cache_size // options.dp
-            return min(most, max(num_states > 0, num_states // self.states_per_request)), num_states
-        if options.mamba_full_memory_ratio and (options.reuse or not asked):
+            return min(
+                most, max(num_states > 0, num_states // self._states_per_request)
+            ), num_states
+        has_tokens = self._kinds != {"state"}
+        if options.mamba_full_memory_ratio and has_tokens and (options.reuse or not asked):
             return self._split_by_ratio(budget, most)
         if not asked and options.max_total_tokens:
-            most = min(most, max(8, options.max_total_tokens // self._typical_len))
+            most = min(most, max(FEW_REQUESTS, options.max_total_tokens // self._typical_len))
 
         def fits(count: int) -> bool:
             return self._cost(count * self._running_len, count, None) <= budget
@@ -125,62 +156,70 @@ class Sizer:
             rest = budget - self._extra_states(count) * state_bytes
             return max(0, math.floor(rest * ratio / (1 + ratio) / state_bytes))
 
-        count = largest(most, lambda count: count * self.states_per_request <= num_states(count))
+        count = largest(most, lambda count: count * self._states_per_request <= num_states(count))
         return count, num_states(count)
+
+    def _uniform_tokens(self, budget: int, num_requests: int, num_states: int) -> int:
+        """The tokens that fit beside the states, if every layer kept all of them."""
+        rest = budget - self._bytes("state") * (num_states + self._extra_states(num_requests))
+        return max(0, rest) // max(1, self._bytes("full", *_LOCAL))
 
     def _tokens(self, budget: int, num_requests: int, num_states: int | None) -> int:
         options = self.options
-        if not self._bytes("full", "window", "chunked"):
+        if not self._bytes("full", *_LOCAL):
             fits = self._cost(0, num_requests, num_states) <= budget
             return min(MAX_INDEX, num_requests * self._round_up(self.context_len)) * fits
         ratio = options.swa_full_tokens_ratio
         if ratio and self._has("full") and num_states is not None and not self._has("encoder"):
-            full, local = self._bytes("full"), self._bytes("window", "chunked")
-            rest = budget - self._bytes("state") * (num_states + self._extra_states(num_requests))
-            uniform = max(0, rest // (full + local))
+            full, local = self._bytes("full"), self._bytes(*_LOCAL)
+            uniform = self._uniform_tokens(budget, num_requests, num_states)
             if not local:
                 return min(MAX_INDEX, uniform)
             return min(MAX_INDEX, self._align(uniform) * (full + local) // (full + ratio * local))
+        most = (
+            budget // self._bytes("full") + options.page_size if self._bytes("full") else MAX_INDEX
+        )
         return largest(
-            MAX_INDEX, lambda tokens: self._cost(tokens, num_requests, num_states) <= budget
+            min(most, MAX_INDEX),
+            lambda count: self._cost(count, num_requests, num_states) <= budget,
         )
 
     def _cost(self, num_tokens: int, num_requests: int, num_states: int | None) -> int:
-        units = self._units(num_tokens, num_requests, num_states)
-        return sum(count * size for count, size in zip(units, self.unit_bytes, strict=True))
+        return self.total_bytes(self._units(num_tokens, num_requests, num_states))
 
     def _units(self, num_tokens: int, num_requests: int, num_states: int | None) -> tuple[int, ...]:
         options = self.options
-        running = max(1, min(num_requests, num_tokens // self._running_len))
-        cached = num_tokens // self._typical_len if options.reuse else 0
+        # Fractions of a request count too, so that no size jumps and leaves memory unused.
+        running = max(1.0, min(num_requests, num_tokens / self._running_len))
+        cached = num_tokens / self._typical_len if options.reuse else 0.0
         units = []
         for retention in self.retentions:
             if retention.kind == "state":
-                if num_states is None:
-                    spare = max(0, cached - num_requests) if self._has("full") else 0
-                    count = num_requests * self.states_per_request + spare
-                else:
-                    count = num_states
+                spare = max(0, int(cached) - num_requests) if self._has("full") else 0
+                wanted = num_requests * self._states_per_request + spare
+                count = wanted if num_states is None else num_states
                 units.append(count + self._extra_states(num_requests))
             elif retention.kind == "encoder":
-                wanted = max(running, cached) * self._round_up(self.max_encoder_len)
+                wanted = int(max(running, cached)) * self._round_up(self.max_encoder_len)
                 units.append(self._align(options.max_encoder_tokens or wanted))
             elif retention.is_local:
-                units.append(self._local_tokens(retention, num_tokens, running + cached))
+                units.append(
+                    self._align(self._local_tokens(retention, num_tokens, running + cached))
+                )
             else:
                 units.append(self._align(num_tokens))
         return tuple(units)
 
-    def _local_tokens(self, retention: Retention, num_tokens: int, num_windows: int) -> int:
+    def _local_tokens(self, retention: Retention, num_tokens: int, num_windows: float) -> int:
         """A window for each running and each cached request, and room for a prefill step."""
         options = self.options
-        if options.max_window_tokens:
-            exact = options.max_window_tokens
-            return self._align(exact if self._has("full") else min(exact, num_tokens))
         if not self._has("full"):
-            return self._align(num_tokens)
+            return num_tokens
+        if options.max_window_tokens:
+            return options.max_window_tokens
         if options.swa_full_tokens_ratio:
-            return self._align(math.floor(num_tokens * options.swa_full_tokens_ratio))
-        window = self._round_up(retention.num_tokens + options.num_draft_tokens) + options.page_size
+            return math.floor(num_tokens * options.swa_full_tokens_ratio)
+        window = options.page_size * window_pages(retention, options.page_size)
+        window += options.num_draft_tokens
         step = self._round_up(options.max_step_tokens or min(PREFILL_LEN, self.context_len))
-        return min(self._align(num_tokens), num_windows * window + step)
+        return min(num_tokens, int(num_windows * window) + step)

@@ -13,7 +13,7 @@ from kvjax.errors import ConfigError, InvalidArgumentError
 from kvjax.planning.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
 from kvjax.planning.sizes import format_bytes
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+_HUB_ID = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".msgpack")
 
 
@@ -92,8 +92,9 @@ def _parse(file: Path) -> dict[str, Any]:
     if data.startswith(b"version https://git-lfs"):
         raise ConfigError(f"{file} is a Git LFS pointer. Run `git lfs pull` first.")
     try:
-        # Given bytes, json finds the encoding and skips a byte-order mark.
-        fields = json.loads(data, object_pairs_hook=_without_conflicts)
+        # No size is written outside ASCII, so a byte in a legacy code page does no harm.
+        text = data.decode(json.detect_encoding(data), errors="replace")
+        fields = json.loads(text, object_pairs_hook=_without_conflicts)
     except RecursionError:
         raise ConfigError(f"{file} is nested more than {MAX_CONFIG_DEPTH} deep.") from None
     except ValueError as error:

@@ -1,0 +1,11 @@
+"""A reader for each family that the common fields do not describe in full.
+
+To add one, write a function that calls `stack` with the family's layer pattern and state, and
+register it under its `model_type`. Families that are not here are read by `stack` alone.
+"""
+
+from kvjax.planning.hf.families import attending, recurrent  # noqa: F401  (they register readers)
+from kvjax.planning.hf.families.encoders import encoder_decoder
+from kvjax.planning.hf.families.registry import READERS
+
+__all__ = ["READERS", "encoder_decoder"]
