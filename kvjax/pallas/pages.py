@@ -10,24 +10,12 @@ from jax import Array, lax
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas.checks import check_shape
+from kvjax.pallas.padding import LANES, pad_axis, round_up
+from kvjax.pallas.rows import Rows
 
 Layout = Literal["split", "latent", "packed", "packed_latent"]
 
-LANES = 128
-"""The width of a TPU vector register, and so of a tile."""
-
 _NUMBER_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
-
-
-def round_up(size: Any, multiple: int) -> Any:
-    return (size + multiple - 1) // multiple * multiple
-
-
-def pad_axis(array: Array, axis: int, size: int, value: int = 0) -> Array:
-    """Extend `array` to `size` along `axis`."""
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, size - array.shape[axis])
-    return jnp.pad(array, widths, constant_values=value) if size != array.shape[axis] else array
 
 
 def quantize(values: Array, dtype: Any, scale: Array | None = None) -> Array:
@@ -152,11 +140,11 @@ class KVPages:
     def read(self, slots: Array) -> tuple[Array, Array]:
         """Keys `[*slots.shape, H, D]` and values in `dtype`, without their scales applied."""
         index = self.locate(slots)
-        return self._decode([buffer.at[index].get(mode="clip") for buffer in self.buffers])
+        return self._decode([Rows().take(buffer, index) for buffer in self.buffers])
 
     def read_pages(self, page_ids: Array) -> tuple[Array, Array]:
         """Keys `[*page_ids.shape, P, H, D]` and values, likewise."""
-        parts = [buffer.at[page_ids].get(mode="clip") for buffer in self.buffers]
+        parts = [Rows().take(buffer, (page_ids,)) for buffer in self.buffers]
         if self.layout == "packed_latent":
             rows = parts[0].reshape(*page_ids.shape, -1, parts[0].shape[-1])
             parts = [rows[..., : self.page_size, :]]

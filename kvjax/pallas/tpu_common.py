@@ -9,9 +9,9 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from kvjax.pallas.pages import LANES, KVPages
+from kvjax.pallas.padding import LANES, SUBLANES
+from kvjax.pallas.pages import KVPages
 
-SUBLANES = 8
 TILE = (SUBLANES, LANES)
 """A tile of 32-bit numbers."""
 
@@ -54,9 +54,7 @@ def tpu_call(
 def unsupported_pages(pages: KVPages) -> str | None:
     if pages.layout not in ("packed", "packed_latent"):
         return "the pool does not have the TPU layout (plan it for a TPU platform)"
-    if pages.buffers[0].dtype != pages.dtype:
-        return f"the pool keeps {pages.dtype} as {pages.buffers[0].dtype}"
-    if pages.dtype == jnp.float16:
+    if pages.buffers[0].dtype == jnp.float16:
         return "TPUs have no float16 (use bf16)"
     return None
 

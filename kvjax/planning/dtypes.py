@@ -21,6 +21,8 @@ UNQUANTIZED = ("float32", "float16", "bf16")
 
 TPU_PLATFORMS = ("tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-v7x")
 PLATFORMS = ("cpu", "gpu", *TPU_PLATFORMS)
+TPU_LANES = 128
+TPU_SUBLANES = 8
 
 _DTYPE_ALIASES = {
     **{name: name for name in NUMPY_NAMES},
@@ -67,4 +69,5 @@ def stored_dtype(kv_dtype: str, platform: str) -> str:
     # XLA on CPU widens these types to update them, which would copy the whole pool.
     if platform == "cpu" and kv_dtype in ("bf16", "fp8_e4m3", "fp8_e5m2"):
         return f"uint{8 * np.dtype(name).itemsize}"
-    return name
+    # TPU kernels cannot even move float16.
+    return "uint16" if platform in TPU_PLATFORMS and kv_dtype == "float16" else name

@@ -2,12 +2,15 @@
 
 import dataclasses
 import functools
+import math
 
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError, PlanError, UnsupportedError
 from kvjax.planning.dtypes import (
+    TPU_LANES,
     TPU_PLATFORMS,
+    TPU_SUBLANES,
     UNQUANTIZED,
     canonical_dtype,
     canonical_platform,
@@ -21,8 +24,6 @@ FP4_BLOCK = 16
 """Consecutive fp4 values that share a scale byte."""
 NSA_BLOCK = 128
 """Consecutive fp8 values of an NSA row or index key that share a float32 scale."""
-TPU_LANES = 128
-TPU_SUBLANES = 8
 
 
 def pool_layout(
@@ -52,6 +53,10 @@ def pool_layout(
             f"int32, so the limit is {MAX_INDEX:,}. Use fewer pages."
         )
     buffers = _buffers(format, page_size, dtype, platform)
+    if platform in TPU_PLATFORMS:
+        # The buffer that the kernels read has a layout of its own. Coded rows are bytes.
+        has_packed_rows = buffers[0].name == "kv" and buffers[0].dtype != "uint8"
+        buffers = (*buffers[:has_packed_rows], *map(_in_whole_tiles, buffers[has_packed_rows:]))
     return PoolLayout(
         name, format, dtype, platform, num_layers, num_pages, page_size, buffers, num_groups
     )
@@ -105,6 +110,16 @@ def _packed_heads(format: MHA, page_size: int, stored: str) -> Buffer:
     num_rows = format.num_kv_heads * (1 if 2 * width <= TPU_LANES else 2)
     shape = (page_size, -(-num_rows // pack), pack, _round_up(width, TPU_LANES))
     return Buffer("kv", shape, stored, 1)
+
+
+def _in_whole_tiles(buffer: Buffer) -> Buffer:
+    """A TPU stores other shapes with their axes permuted, and copies the pool to index them."""
+    shape, pack = buffer.page_shape, _packing(buffer.dtype)
+    if len(shape) > 1 and not shape[-1] % TPU_LANES and not shape[-2] % (TPU_SUBLANES * pack):
+        return buffer
+    flat = (-(-math.prod(shape) // (pack * TPU_LANES)), pack, TPU_LANES)
+    shard_axis = None if buffer.shard_axis is None else 0
+    return Buffer(buffer.name, flat, buffer.dtype, shard_axis, content_shape=shape)
 
 
 def _packing(stored: str) -> int:

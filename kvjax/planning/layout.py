@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from kvjax.planning.dtypes import TPU_LANES, TPU_PLATFORMS
 from kvjax.planning.layers import MLA, Format, RecurrentState
 
 
@@ -18,6 +19,9 @@ class Buffer:
     """The NumPy name of the stored type: on CPU, bf16 and fp8 are kept as unsigned integers."""
     shard_axis: int | None = None
     """The axis of `page_shape` along which tensor-parallel devices differ."""
+    content_shape: tuple[int, ...] | None = None
+    """On TPU, a page that does not consist of whole tiles is flattened and padded to `page_shape`.
+    This is then its shape on other platforms."""
 
     @property
     def page_bytes(self) -> int:
@@ -52,13 +56,18 @@ class PoolLayout:
 
     @property
     def scale_shape(self) -> tuple[int, int] | None:
-        """The float32 K and V scales of an fp8 pool, a row for each layer of each group."""
+        """The float32 K and V scales of an fp8 pool, a row for each layer of each group.
+
+        On TPU, unused rows follow up to a whole tile.
+        """
         format = self.format
         if isinstance(format, RecurrentState) or not self.kv_dtype.startswith("fp8"):
             return None
         if isinstance(format, MLA) and format.index_head_dim and format.packed_rows:
             return None
-        return (self.num_groups * self.num_layers, 2)
+        num_rows = self.num_groups * self.num_layers
+        padding = -num_rows % TPU_LANES if self.platform in TPU_PLATFORMS else 0
+        return (num_rows + padding, 2)
 
     @property
     def scale_bytes(self) -> int:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from kvjax.pallas.pages import pad_axis
+from kvjax.pallas.padding import pad_axis
 from kvjax.planning.formats import FP4_BLOCK, NSA_BLOCK
 
 E4M3_MAX = 448.0

@@ -35,8 +35,8 @@ def read_slots(layout: PoolLayout, buffers: Buffers, slots: Array) -> tuple[Arra
 def read_coded_pages(layout: PoolLayout, buffers: Buffers, pages: Array) -> tuple[Array, Array]:
     """Keys `[*pages.shape, P, H, D]` and values of a coded pool."""
     parts = {
-        buffer.name: array.at[pages].get(mode="clip")
-        for array, buffer in zip(buffers, layout.buffers, strict=True)
+        buffer.name: storage.take_pages(layout, buffers, which, pages)
+        for which, buffer in enumerate(layout.buffers)
         if buffer.name != "index"
     }
     return _decode(layout, parts)

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from kvjax.pallas import KVPages
+from kvjax.pallas.rows import Index, Rows
 from kvjax.planning.dtypes import NUMPY_NAMES, UNQUANTIZED
 from kvjax.planning.layers import MHA, MLA, RecurrentState
 from kvjax.planning.layout import Buffer, PoolLayout
@@ -56,23 +57,20 @@ def kv_pages(layout: PoolLayout, buffers: Buffers) -> KVPages:
 
 def take_rows(layout: PoolLayout, buffers: Buffers, which: int, slots: Array) -> Array:
     """What buffer `which` holds for `slots`: `[*slots.shape, ...]`. Padding reads slot 0."""
-    slots = jnp.maximum(slots, 0)
-    if _is_fp8_index(layout, which):
-        return _take_index_rows(layout, buffers[which], slots)
-    return buffers[which].at[_locate(layout, buffers, which, slots)].get(mode="clip")
+    index = _locate(layout, buffers, which, jnp.maximum(slots, 0))
+    return _rows(layout, which).take(buffers[which], index)
+
+
+def take_pages(layout: PoolLayout, buffers: Buffers, which: int, pages: Array) -> Array:
+    """Whole pages of buffer `which`, in the shape of their contents."""
+    return Rows(layout.buffers[which].content_shape).take(buffers[which], (pages,))
 
 
 def put_rows(
     layout: PoolLayout, buffers: Buffers, which: int, slots: Array, rows: Array
 ) -> Buffers:
     """The inverse of `take_rows`, for distinct `slots [n]`."""
-    buffer = buffers[which]
-    page, *within = _locate(layout, buffers, which, jnp.maximum(slots, 0))
-    page = _drop_padding(slots, page, len(buffer))
-    if _is_fp8_index(layout, which):
-        buffer = _put_index_rows(layout, buffer, page, within[0], rows)
-    else:
-        buffer = buffer.at[page, *within].set(rows, mode="drop", unique_indices=True)
+    buffer = _rows(layout, which).put(buffers[which], _locate(layout, buffers, which, slots), rows)
     return (*buffers[:which], buffer, *buffers[which + 1 :])
 
 
@@ -111,14 +109,15 @@ def move(
 
 
 def _copy_pages(buffer: Array, targets: Array, sources: Array) -> Array:
-    pages = buffer.at[jnp.maximum(sources, 0)].get(mode="clip")
-    targets = _drop_padding(targets, targets, len(buffer))
-    return buffer.at[targets].set(pages, mode="drop", unique_indices=True)
+    return Rows().put(buffer, (targets,), Rows().take(buffer, (jnp.maximum(sources, 0),)))
 
 
-def _drop_padding(ids: Array, pages: Array, num_pages: int) -> Array:
-    """Send each padding row to a page of its own past the end: unique indices scatter faster."""
-    return jnp.where(ids < 0, num_pages + jnp.arange(len(ids), dtype=jnp.int32), pages)
+def _rows(layout: PoolLayout, which: int) -> Rows:
+    content_shape = layout.buffers[which].content_shape
+    if not _is_fp8_index(layout, which):
+        return Rows(content_shape)
+    take, put = (functools.partial(fn, layout) for fn in (_take_index_rows, _put_index_rows))
+    return Rows(content_shape, take, put)
 
 
 def _locate(layout: PoolLayout, buffers: Buffers, which: int, slots: Array) -> tuple[Array, ...]:
@@ -145,10 +144,10 @@ def _index_parts(layout: PoolLayout) -> tuple[tuple[int, int], ...]:
     return (0, width), (width * layout.page_size, 4 * num_fp8_blocks(width))
 
 
-def _take_index_rows(layout: PoolLayout, buffer: Array, slots: Array) -> Array:
-    page, offset = jnp.divmod(slots, layout.page_size)
+def _take_index_rows(layout: PoolLayout, buffer: Array, index: Index) -> Array:
+    page, offset = index
     axes = lax.GatherDimensionNumbers(
-        offset_dims=(slots.ndim,), collapsed_slice_dims=(0,), start_index_map=(0, 1)
+        offset_dims=(page.ndim,), collapsed_slice_dims=(0,), start_index_map=(0, 1)
     )
     parts = [
         lax.gather(
@@ -159,9 +158,8 @@ def _take_index_rows(layout: PoolLayout, buffer: Array, slots: Array) -> Array:
     return jnp.concatenate(parts, axis=-1)
 
 
-def _put_index_rows(
-    layout: PoolLayout, buffer: Array, page: Array, offset: Array, rows: Array
-) -> Array:
+def _put_index_rows(layout: PoolLayout, buffer: Array, index: Index, rows: Array) -> Array:
+    page, offset = index
     axes = lax.ScatterDimensionNumbers(
         update_window_dims=(1,), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0, 1)
     )

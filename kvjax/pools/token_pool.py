@@ -13,6 +13,7 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import RaggedBatch, paged_attention, write_kv
 from kvjax.pallas.attention import check_batch, check_options, check_queries
 from kvjax.pallas.checks import as_floats, as_indices
+from kvjax.pallas.padding import pad_axis
 from kvjax.pallas.ragged import AttentionOptions
 from kvjax.pools import decoded, rows, storage
 from kvjax.pools.base import Pool
@@ -35,7 +36,9 @@ class TokenPool(Pool):
             raise InvalidArgumentError(
                 f"This {self.layout.kv_dtype} pool has no per-layer scales; only plain fp8 does."
             )
-        scales = stack_scales(k_scale, v_scale, len(self.scales), self._is_latent)
+        count = self.layout.num_groups * self.layer_num
+        scales = stack_scales(k_scale, v_scale, count, self._is_latent)
+        scales = pad_axis(scales, 0, len(self.scales), 1)
         if not is_traced(self.scales) and not is_traced(scales):
             scales = jax.device_put(scales, self.scales.sharding)
         return dataclasses.replace(self, scales=scales)

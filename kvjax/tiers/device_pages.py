@@ -11,6 +11,7 @@ import numpy as np
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager import CacheManager
+from kvjax.pallas.rows import Rows
 from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
 from kvjax.pools.cache import KVCache
@@ -176,13 +177,11 @@ def _rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=2)
 @jax.named_scope("kvjax.gather_pages")
 def _gather(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
-    return array.at[_rows(array, pages, num_pages)].get(mode="promise_in_bounds")
+    return Rows().take(array, (_rows(array, pages, num_pages),))
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
 @jax.named_scope("kvjax.scatter_pages")
 def _scatter(array: jax.Array, pages: jax.Array, block: jax.Array, num_pages: int) -> jax.Array:
-    rows = _rows(array, pages, num_pages)
-    past_the_end = len(array) + jnp.arange(rows.size, dtype=jnp.int32).reshape(rows.shape)
-    rows = jnp.where(pages[:, None] == 0, past_the_end, rows)
-    return array.at[rows].set(block, mode="drop", unique_indices=True)
+    rows = jnp.where(pages[:, None] == 0, -1, _rows(array, pages, num_pages)).ravel()
+    return Rows().put(array, (rows,), jax.lax.collapse(block, 0, 2))

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from kvjax.pallas.attention.tpu_kernel import Jobs, Tiling, attend_tiles
-from kvjax.pallas.pages import LANES, KVPages, pad_axis, round_up
+from kvjax.pallas.padding import LANES, SUBLANES, pad_axis, round_up
+from kvjax.pallas.pages import KVPages
 from kvjax.pallas.ragged import AttentionOptions, RaggedBatch, find_segments
-from kvjax.pallas.tpu_common import SUBLANES, beyond_smem, unsupported_pages
+from kvjax.pallas.tpu_common import beyond_smem, unsupported_pages
 
 _BLOCK_BYTES = 2 << 20
 """Of keys and values, in each of the two buffers."""
@@ -27,8 +28,10 @@ def unsupported(
 ) -> str | None:
     if reason := unsupported_pages(pages):
         return reason
-    if q.dtype == jnp.float16:
+    if jnp.float16 in (q.dtype, pages.dtype):
         return "TPUs have no float16 (use bf16)"
+    if pages.buffers[0].dtype != pages.dtype:
+        return f"the pool keeps {pages.dtype} as {pages.buffers[0].dtype}"
     if batch.tree_mask is not None:
         return "the kernel has no tree masks"
     if pages.is_latent and pages.page_size % pages.pack:

@@ -18,7 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kvjax.pallas.attention.xla import MASKED
-from kvjax.pallas.pages import LANES, KVPages, pad_axis, round_up
+from kvjax.pallas.padding import LANES, pad_axis, round_up
+from kvjax.pallas.pages import KVPages
 from kvjax.pallas.ragged import AttentionOptions
 from kvjax.pallas.tpu_common import IN_HBM, IN_SMEM, tpu_call
 

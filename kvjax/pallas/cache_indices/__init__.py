@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas.backends import Backend, Op
 from kvjax.pallas.checks import as_indices, as_table
-from kvjax.pallas.pages import pad_axis
+from kvjax.pallas.padding import pad_axis
 
 _OP = Op(__name__, "write_cache_indices")
 

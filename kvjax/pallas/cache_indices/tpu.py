@@ -11,9 +11,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from kvjax.pallas.pages import LANES, round_up
+from kvjax.pallas.padding import LANES, SUBLANES, round_up
 from kvjax.pallas.ragged import find_segments
-from kvjax.pallas.tpu_common import SUBLANES, TILE, beyond_smem, tpu_call
+from kvjax.pallas.tpu_common import TILE, beyond_smem, tpu_call
 
 
 class _Pieces(NamedTuple):

@@ -1,9 +1,9 @@
 """The KV write as a scatter."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from kvjax.pallas.pages import KVPages
+from kvjax.pallas.rows import Rows
 
 
 def write_kv(
@@ -14,15 +14,6 @@ def write_kv(
     k_scale: Array | None,
     v_scale: Array | None,
 ) -> KVPages:
-    page, *within = pages.locate(slots)
-    # Negative indices wrap, and a scatter is several times faster if its indices are unique,
-    # so each padding token goes to a page of its own past the end.
-    page = jnp.where(slots < 0, pages.num_pages + jnp.arange(len(slots)), page)
-    return pages.with_buffers(
-        *(
-            buffer.at[page, *within].set(rows, mode="drop", unique_indices=True)
-            for buffer, rows in zip(
-                pages.buffers, pages.encode(k, v, k_scale, v_scale), strict=True
-            )
-        )
-    )
+    index, encoded = pages.locate(slots), pages.encode(k, v, k_scale, v_scale)
+    pairs = zip(pages.buffers, encoded, strict=True)
+    return pages.with_buffers(*(Rows().put(buffer, index, rows) for buffer, rows in pairs))

@@ -7,8 +7,8 @@ from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from kvjax.pallas.pages import LANES, pad_axis
-from kvjax.pallas.tpu_common import IN_SMEM, SUBLANES, TILE, beyond_smem, tpu_call
+from kvjax.pallas.padding import LANES, SUBLANES, pad_axis
+from kvjax.pallas.tpu_common import IN_SMEM, TILE, beyond_smem, tpu_call
 
 _TILES_PER_STEP = 8
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kvjax.pallas.attention.xla import MASKED, blockwise_attention
-from kvjax.pallas.pages import pad_axis, round_up
+from kvjax.pallas.padding import pad_axis, round_up
 from kvjax.pallas.ragged import AttentionOptions, RaggedBatch, find_segments
 from kvjax.planning.layout import PoolLayout
 from kvjax.pools import rows, storage
