@@ -42,7 +42,7 @@ def generate(
     top_p: Annotated[float, _option("Sampling", "The share of probability to draw from.")] = 1.0,
     samples: Annotated[int, _option("Sampling", "Answers for each prompt.")] = 1,
     seed: Annotated[int | None, _option("Sampling", "Makes sampling repeatable.")] = None,
-    draft_tokens: Annotated[int, _option("Sampling", "Tokens to guess ahead from n-grams.")] = 0,
+    draft_tokens: Annotated[int, _option("Sampling", "Tokens to guess from n-grams.", min=0)] = 0,
     kv_dtype: Annotated[
         str | None, _option("Cache", "Such as bf16, fp8_e4m3 or fp4. Default: as --dtype.")
     ] = None,
@@ -155,7 +155,16 @@ def _engine(
     cache = kvjax.KVCache.create(plan, mesh=mesh)
     if host_cache is None and storage is None:
         return Engine(model, cache, manager)
-    tiers = kvjax.Tiers(manager, cache, host_memory=host_cache, storage=storage)
+    # No request here has a deadline, so take all that the store has, however little or slow.
+    tiers = kvjax.Tiers(
+        manager,
+        cache,
+        host_memory=host_cache,
+        storage=storage,
+        prefetch_policy="wait_complete",
+        prefetch_threshold=1,
+        load_threshold=1,
+    )
     return Engine(model, cache, manager, tiers=tiers)
 
 

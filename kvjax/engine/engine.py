@@ -196,6 +196,8 @@ class Engine:
         self._drain()
         for bucket in self.plan.buckets:
             self._runner.run(kvjax.StepInputs.empty(bucket), [] if sampled else None)
+        if self.tiers:
+            self.cache = self.tiers.warm_up(self.cache)
 
     def backends(self) -> dict[str, tuple[str, ...]]:
         """The back end of each kernel, in the largest decode and prefill steps."""

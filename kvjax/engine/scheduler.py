@@ -97,7 +97,7 @@ class Scheduler:
     def _prefix_is_coming(self, request: Request) -> bool:
         """Whether a running prefill is about to cache more of this prompt."""
         prompt, stride = request.prompt_ids, max(self.plan.page_size, MIN_TOKENS_WORTH_WAITING)
-        for job in self.running:
+        for job in self.running if self.manager.reuse else ():
             other, done = job.request, job.seq.num_computed
             end = done - done % self.plan.page_size + stride
             fits = end < len(prompt) and end <= len(other.prompt_ids) and other.salt == request.salt

@@ -1,0 +1,193 @@
+"""The engine in steady decode, beside its bare jitted step and the floor that bandwidth sets.
+
+The model has Llama-3.1-8B's shape and random weights. Nothing is prefilled: the pool is filled
+with random values, and the manager is told that the prompts' shuffled pages hold their KV.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import kvjax
+from kvjax.engine import Engine, Llama, Sampling, random_model
+from kvjax.engine.runner import forward
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500000.0,
+    "rms_norm_eps": 1e-5,
+}
+TINY = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+PAGE_SIZE, WARM_STEPS, ROUNDS, ROUND_STEPS = 16, 4, 4, 22
+NUM_STEPS = WARM_STEPS + ROUNDS * ROUND_STEPS + 4
+
+
+def pretend_prefill(manager: kvjax.CacheManager, prompts: np.ndarray) -> None:
+    """Cache the prompts a page at a time, in random turns, so that their pages are scattered."""
+    rng, seqs = np.random.default_rng(0), [manager.admit(prompt) for prompt in prompts]
+    for _ in range(prompts.shape[1] // PAGE_SIZE):
+        manager.commit(manager.prepare([seqs[i] for i in rng.permutation(len(seqs))], PAGE_SIZE))
+    for seq in seqs:
+        manager.release(seq)
+
+
+def random_cache(plan: kvjax.Plan) -> kvjax.KVCache:
+    def noise(key: jax.Array, old: jax.Array) -> jax.Array:
+        block = jax.random.normal(key, (1021, *old.shape[1:]), old.dtype)
+        return jax.lax.optimization_barrier(block)[jnp.arange(len(old)) % len(block)]
+
+    cache, fill = kvjax.KVCache.create(plan), jax.jit(noise, donate_argnums=1, keep_unused=True)
+    buffers = [fill(jax.random.key(i), old) for i, old in enumerate(cache.pools[0].buffers)]
+    return cache.with_buffers(0, tuple(buffers))
+
+
+def seconds_per_step(step: Callable[[], Any], wait: Callable[[], Any]) -> float:
+    """The median round. Each starts with the device idle and ends when it is idle again."""
+    for _ in range(WARM_STEPS):
+        step()
+    rounds = []
+    for _ in range(ROUNDS):
+        wait()
+        start = time.perf_counter()
+        for _ in range(ROUND_STEPS):
+            step()
+        wait()
+        rounds.append((time.perf_counter() - start) / ROUND_STEPS)
+    return statistics.median(rounds)
+
+
+def time_engine(engine: Engine, prompts: np.ndarray) -> tuple[float, list[list[int]]]:
+    sampling = Sampling(max_new_tokens=NUM_STEPS)
+    requests = [request for prompt in prompts for request in engine.submit(prompt, sampling)]
+    seconds = seconds_per_step(engine.step, lambda: jax.block_until_ready(engine.cache))
+    while engine.busy:
+        engine.step()
+    assert engine.stats.steps == NUM_STEPS, "Every step must have run the whole batch."
+    assert np.isfinite([request.logprobs for request in requests]).all()
+    return seconds, [request.token_ids for request in requests]
+
+
+def time_bare(model: Llama, engine: Engine, prompts: np.ndarray) -> tuple[float, list[list[int]]]:
+    """The same steps, prepared and uploaded beforehand, with no token read until the end."""
+    manager, steps = engine.manager, []
+    seqs = [manager.admit(prompt) for prompt in prompts]
+    for index in range(NUM_STEPS):
+        step = manager.prepare(seqs, 1)
+        manager.commit(step)
+        if index:
+            manager.append(seqs, [0] * len(seqs))
+        steps.append(jax.device_put(step.inputs))
+    weights, structure = jax.tree.flatten(model)
+    chosen = [jnp.zeros(len(seqs), jnp.int32)]
+
+    def run() -> jax.Array:
+        inputs = steps[len(chosen) - 1]
+        engine.cache, choice, _ = forward(structure, weights, engine.cache, inputs, chosen[-1])
+        chosen.append(choice.last)
+        return choice.last
+
+    seconds = seconds_per_step(run, lambda: jax.block_until_ready(engine.cache))
+    if os.environ.get("KVJAX_PROFILE"):
+        from benchmarks.gpu.timing import Contender, _profile
+
+        print(json.dumps(_profile(Contender("step", run, id), 1), indent=1))
+    return seconds, np.transpose(jax.device_get(chosen[1:])).tolist()
+
+
+def bandwidths(cache: kvjax.KVCache, batch: int, context: int) -> dict[str, float]:
+    """Bytes a second of the kernels that read fastest."""
+    pool, total = cache.pools[0].buffers[0], jax.jit(lambda x: x.reshape(len(x), -1).max(axis=1))
+    sums = [total(pool)]
+    seconds = seconds_per_step(
+        lambda: sums.append(total(pool)), lambda: sums[-1].block_until_ready()
+    )
+    found = {"XLA reduction": pool.nbytes / seconds}
+    if jax.default_backend() == "gpu":
+        from benchmarks.gpu.attention import AttentionCase
+
+        case = AttentionCase("decode", "engine", ((1, context),) * batch)
+        times = case.run(case.compile())["us"]
+        found |= {f"{name} attention": case.bytes_read / us * 1e6 for name, us in times.items()}
+    return found
+
+
+def run(config: dict[str, Any], batch: int, context: int, scan: bool) -> dict[str, Any]:
+    model = random_model(config, scan=scan)
+    # One token past a whole page, and such that the mean length of the steps is `context`.
+    prompt_len = (context - NUM_STEPS // 2) // PAGE_SIZE * PAGE_SIZE + 1
+    prompts = np.random.default_rng(0).integers(0, config["vocab_size"], (batch, prompt_len))
+    plan = kvjax.plan(
+        model.config.spec,
+        kv_dtype=model.dtype,
+        max_total_tokens=batch * (prompt_len + NUM_STEPS + 2 * PAGE_SIZE),
+        max_running_requests=batch,
+        max_step_tokens=batch * PAGE_SIZE,
+    )
+    engine = Engine(model, random_cache(plan), kvjax.CacheManager(plan))
+    pretend_prefill(engine.manager, prompts)
+    engine_seconds, tokens = time_engine(engine, prompts)
+    bare_seconds, bare_tokens = time_bare(model, engine, prompts)
+    rates = bandwidths(engine.cache, batch, context)
+    weight_bytes = sum(w.nbytes for w in jax.tree.leaves(model)) - model.embedding.weight.nbytes
+    mean_len = prompt_len + WARM_STEPS + (ROUNDS * ROUND_STEPS - 1) / 2
+    bytes_read = weight_bytes + batch * mean_len * plan.bytes_per_token
+    floor_seconds = bytes_read / max(rates.values())
+    return {
+        "device": jax.devices()[0].device_kind,
+        "jax": jax.__version__,
+        "case": f"{batch} x {context}, {'scanned' if scan else 'unrolled'} layers",
+        "backends": engine.backends(),
+        "same_tokens": [row[: len(bare_tokens[0])] for row in tokens] == bare_tokens,
+        "bytes_read": round(bytes_read),
+        "terabytes_per_second": {name: round(rate / 1e12, 3) for name, rate in rates.items()},
+        "ms": {
+            name: round(seconds * 1e3, 3)
+            for name, seconds in zip(
+                ("engine", "bare", "floor"),
+                (engine_seconds, bare_seconds, floor_seconds),
+                strict=True,
+            )
+        },
+        "tokens_per_second": round(batch / engine_seconds),
+        "rate_over_bare": round(bare_seconds / engine_seconds, 3),
+        "rate_over_floor": round(floor_seconds / engine_seconds, 3),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
+    parser.add_argument("--json", type=Path, help="where to write the results")
+    parser.add_argument("--scan", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument("--tiny", action="store_true", help="try it out at a size for any machine")
+    args = parser.parse_args()
+    if args.tiny:
+        results = run(LLAMA_8B | TINY, 4, 96, args.scan)
+    elif (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0) < 54e9:
+        results = {"skipped": "needs an accelerator with 54 GB for JAX"}
+    else:
+        results = run(LLAMA_8B, 64, 4096, args.scan)
+    print(json.dumps(results, indent=1))
+    if args.json:
+        args.json.write_text(json.dumps(results))
+    if not results.get("same_tokens", True):
+        raise SystemExit("The engine and the bare step chose different tokens.")
+
+
+if __name__ == "__main__":
+    main()
