@@ -1,4 +1,6 @@
+import importlib.metadata
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,13 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+# Most of the suite's time goes into compiling tiny programs, so optimise them less.
+if not shutil.which("nvidia-smi"):
+    flags = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+    if importlib.metadata.version("jaxlib").startswith("0.10."):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
 
 settings.register_profile(
     "seeded",

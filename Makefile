@@ -1,0 +1,67 @@
+# Each target sets up the virtual environment that it needs. Only Python 3.11+ is required.
+PYTHON ?= python3
+# For `make demo`: cpu, cuda, cuda12 or tpu. The default follows the NVIDIA driver, if any.
+ACCELERATOR ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null \
+	| awk -F. '/^[0-9]/ && !v {v = $$1} END {print (v >= 580 ? "cuda" : v ? "cuda12" : "cpu")}')
+PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
+
+BIN := .venv/bin
+DEMO := .venv-$(ACCELERATOR)
+EXTRA := $(if $(filter cpu,$(ACCELERATOR)),,[$(ACCELERATOR)])
+LIBTPU_PIN := from importlib.metadata import requires; \
+	print(next(r for r in requires("jax") if r.startswith("libtpu")).split(";")[0])
+
+# $(call install,FOLDER,PYTHON,PIP ARGUMENTS)
+define install
+	@$(2) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvjax needs Python 3.11 or later: set PYTHON=")'
+	$(2) -m venv $(1)
+	$(1)/bin/python -m pip install --quiet $(3)
+	@touch $(1)/installed
+endef
+
+.PHONY: demo test lint newest test-newest test-wheel test-tpu soak bench clean
+
+demo: $(DEMO)/installed
+	$(DEMO)/bin/kvjax generate
+
+test: lint
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# The newest JAX needs PYTHON to be 3.12 or later.
+newest:
+	$(call install,.venv-newest,$(PYTHON),--upgrade jax -e '.[test]')
+
+# The tests that need no torch.
+test-newest: newest
+	.venv-newest/bin/pytest $(PYTEST_ARGS)
+
+# Installs from a built wheel and from a git URL, outside the checkout, and runs each command.
+test-wheel: .venv/installed
+	PYTHON=$(BIN)/python bash tests/packaging/run.sh
+
+# Compiles for TPUs with libtpu, offline. See docs/tpu.md.
+# libtpu lives in a folder of its own, since wherever it is importable JAX may start it.
+test-tpu: newest
+	.venv-newest/bin/pip install --quiet --upgrade --no-deps --target .venv-libtpu \
+		"$$(.venv-newest/bin/python -c '$(LIBTPU_PIN)')"
+	sh tests/tpu/run.sh .venv-newest/bin/python .venv-libtpu
+
+soak: .venv/installed
+	$(BIN)/python -m tests.support.soak
+
+bench: $(DEMO)/installed
+	$(DEMO)/bin/python -m benchmarks --out benchmark-results.json
+
+clean:
+	rm -rf .venv .venv-* .mypy_cache .ruff_cache .pytest_cache .hypothesis build dist
+
+.venv/installed: pyproject.toml
+	$(call install,.venv,$(PYTHON),-e '.[dev]')
+
+$(DEMO)/installed: pyproject.toml
+	$(call install,$(DEMO),$(PYTHON),-e '.$(EXTRA)')
