@@ -48,7 +48,7 @@ FAMILIES = [
     ("qwen2", {**WINDOW, "use_sliding_window": True, "max_window_layers": 1}, "FWWW"),
     ("qwen3", {**WINDOW, "use_sliding_window": False, "layer_types": ["local"] * 4}, "FFFF"),
     ("qwen2_moe", {**WINDOW, "use_sliding_window": True, "max_window_layers": 2}, "WFFF"),
-    ("gemma2", WINDOW, "WFWF"),
+    ("gemma2", {**WINDOW, "sliding_window_size": 64}, "WFWF"),
     ("gemma3_text", {"sliding_window_pattern": 3}, "WWFW"),
     ("gemma3n_text", {"sliding_window_pattern": 2, "num_kv_shared_layers": 2}, "WF01"),
     ("gemma4_text", WINDOW, "WWWF"),
@@ -78,6 +78,7 @@ FAMILIES = [
     ("minimax_m2", {"attn_type_list": [1] * 4}, "FFFF"),
     ("mllama_text_model", {"cross_attention_layers": [1]}, "FXFF"),
     ("bert", {}, "...."),
+    ("some_new_encoder", {"architectures": ["SomeForMaskedLM"]}, "...."),
 ]
 
 
@@ -128,6 +129,7 @@ def test_layer_kinds(family, fields, kinds):
             MHA(2, 16, 16),
         ),
         (LATENT, MLA(64, 16)),
+        ({**LATENT, "use_mla": False, "use_cla": False, "cla_share_factor": 2}, MHA(2, 32, 32)),
     ],
 )
 def test_heads(changes, expected):
@@ -141,6 +143,10 @@ def test_window_layers_have_their_own_heads():
     assert spec.layers[0] == LayerSpec(MHA(2, 48, 32))
     assert spec.layers[1] == LayerSpec(MHA(8, 24, 16), Retention("window", 129))
     assert spec.mtp_layers == (spec.layers[1],)
+    other = {"attention_type": "sliding_attention", "num_attention_groups": 4, "head_dim": 8}
+    kinds = ["full_attention", "sliding_attention"] * 2
+    spec = read(model_type="step3p5", attention_other_setting=other, layer_types=kinds, **WINDOW)
+    assert [layer.attention for layer in spec.layers[:2]] == [MHA(2, 128, 128), MHA(4, 8, 8)]
 
 
 def test_old_and_new_spellings_of_per_layer_heads_agree():
@@ -157,6 +163,9 @@ def test_state_shapes():
     assert state.temporal.dtype == "bf16"
     state = read(model_type="kimi_linear", **LATENT, linear_attn_config=KDA).layers[0].state
     assert [tensor.shape for tensor in state.tensors.values()] == [(3, 16)] * 3 + [(2, 8, 8)]
+    sizes = {"expand": 16, "intermediate_size": 512, "state_size": 16, "conv_kernel": 4}
+    state = read(model_type="falcon_mamba", num_key_value_heads=..., **sizes).layers[0].state
+    assert [tensor.shape for tensor in state.tensors.values()] == [(512, 3), (512, 16)]
 
 
 def test_a_text_config_wins_and_takes_the_defaults_that_it_omits():
@@ -230,6 +239,8 @@ def test_an_assumed_context_is_reported(caplog):
                 "num_key_value_heads_per_layer": [1, 2, 2, 4],
                 "add_cross_attention": True,
                 "use_cla": True,
+                "sliding_window_size": 64,
+                "patch_size": 16,
                 "compress_ratios": [4],
                 "total_ut_steps": 4,
                 "swa_num_key_value_heads": 8,

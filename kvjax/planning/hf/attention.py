@@ -32,7 +32,7 @@ def read_mha(config: Config) -> MHA:
 
 def read_attention(config: Config, *, indexed: bool = False) -> MHA | MLA:
     """MLA where a latent rank is given, and otherwise keys and values per head."""
-    if not config.has("kv_lora_rank"):
+    if not (config.has("kv_lora_rank") and config.flag("use_mla", True)):
         if indexed:
             raise config.unsupported("layer_types", "indexed_attention")
         return read_mha(config)
@@ -57,5 +57,7 @@ def read_retention(config: Config, kind: str) -> Retention:
 
 def has_window(config: Config) -> bool:
     """Whether a sliding window is both given and switched on."""
-    given = config.find("sliding_window")[1] not in (None, 0, -1)
-    return config.flag("use_sliding_window", True) and given
+    window = config.find("sliding_window")[1]
+    if config.fields.get("sliding_window_size") == window:
+        config.ignore("^sliding_window_size$")
+    return config.flag("use_sliding_window", True) and window not in (None, 0, -1)

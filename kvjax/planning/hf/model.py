@@ -8,7 +8,7 @@ from kvjax.errors import ConfigError, InvalidArgumentError
 from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.defaults import family_defaults
-from kvjax.planning.hf.families import READERS, encoder_decoder
+from kvjax.planning.hf.families import READERS, Reader, encoder, encoder_decoder
 from kvjax.planning.hf.source import load
 from kvjax.planning.hf.stack import Stack, stack
 from kvjax.planning.hf.suspects import refuse_unread
@@ -36,10 +36,8 @@ _CONTEXT_LEN = (
 def read_model(source: object, revision: str | None) -> ModelSpec:
     fields, name, revision = load(source, revision)
     config = _language_model(Config(fields))
-    family = config.text("model_type")
-    is_pair = config.flag("is_encoder_decoder")
     try:
-        read = (encoder_decoder if is_pair else READERS.get(family, stack))(config)
+        read = _reader(config)(config)
         refuse_unread(config)
         return ModelSpec(
             tuple(read.layers),
@@ -52,6 +50,16 @@ def read_model(source: object, revision: str | None) -> ModelSpec:
         )
     except InvalidArgumentError as error:
         raise ConfigError(f"The config describes an impossible model: {error}") from error
+
+
+def _reader(config: Config) -> Reader:
+    if config.flag("is_encoder_decoder"):
+        return encoder_decoder
+    if config.has("patch_size") and not config.has("vocab_size"):
+        raise config.error("patch_size", "without `vocab_size` marks a model that reads no text")
+    classes = config.find("architectures")[1]
+    is_masked = isinstance(classes, list) and any(str(c).endswith("ForMaskedLM") for c in classes)
+    return READERS.get(config.text("model_type"), encoder if is_masked else stack)
 
 
 def _language_model(config: Config) -> Config:

@@ -97,6 +97,12 @@ def _parse(file: Path) -> dict[str, Any]:
         fields = json.loads(text, object_pairs_hook=_without_conflicts)
     except RecursionError:
         raise ConfigError(f"{file} is nested more than {MAX_CONFIG_DEPTH} deep.") from None
+    except json.JSONDecodeError as error:
+        near = error.doc[error.pos : error.pos + 20]
+        raise ConfigError(
+            f"{file} is not valid JSON at line {error.lineno}, before {near!r}: {error.msg}. "
+            "JSON allows no comments and no trailing commas."
+        ) from error
     except ValueError as error:
         raise ConfigError(f"{file} is not valid JSON: {error}.") from error
     if not isinstance(fields, dict):

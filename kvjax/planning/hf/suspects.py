@@ -13,7 +13,7 @@ _SUSPECT = r"""(?ix)
     | sparse_(att|config) | blocksparse | compress
     # Heads and sharing.
     | (^|_)kv(_|$) | key_value | head_(dim|size) | (dim|d)_head$ | heads(_|$) | multi_query
-    | query_groups | (^|_)cla(_|$) | cache | cross_ | latent_dim | attention_other
+    | query_groups | ^use_cla$ | cache | cross_ | latent_dim | attention_other
     # Layers that differ, or run more than once.
     | layer_types | block_(type|config) | mixer_type | hybrid | pattern | att(n|ention)_every
     | att(n|ention)_(layer|type|interval|idx|indices|config|period)
@@ -27,6 +27,7 @@ _HARMLESS = re.compile(
     | dropout | bias | norm | scale | multiplier | _eps | _kernels$ | _init | token_(id|index)
     | ^(use_cache|cache_implementation|pruned_heads|quantization_config|compression_config)$
     | ^(ignore_index|index_n_heads|kv_cache_dtype|clip_qkv|use_cache_(quantization|kernel))$
+    | ^(index_share_for_mtp_iteration|for_llm_compressor)$
     # Query heads, once the size of a head is known.
     | ^num_(attention_heads_per_layer|sliding_attention_heads|attention_heads)$
     """

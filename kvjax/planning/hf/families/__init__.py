@@ -5,7 +5,7 @@ register it under its `model_type`. Families that are not here are read by `stac
 """
 
 from kvjax.planning.hf.families import attending, recurrent  # noqa: F401  (they register readers)
-from kvjax.planning.hf.families.encoders import encoder_decoder
-from kvjax.planning.hf.families.registry import READERS
+from kvjax.planning.hf.families.encoders import encoder, encoder_decoder
+from kvjax.planning.hf.families.registry import READERS, Reader
 
-__all__ = ["READERS", "encoder_decoder"]
+__all__ = ["READERS", "Reader", "encoder", "encoder_decoder"]

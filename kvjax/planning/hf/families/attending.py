@@ -19,7 +19,7 @@ def _periodic_windows(config: Config) -> Stack:
         raise config.unsupported("use_bidirectional_attention", True)
     names = ("global_attn_every_n_layers", "global_attention_every_n_layers")
     name, period = config.find("sliding_window_pattern", "_sliding_window_pattern", *names)
-    if isinstance(period, str) and period:
+    if isinstance(period, str) and period.isalpha():
         kinds = config.choices({"L": "window", "G": "full"}, name) or []
         return stack(config, lambda index: kinds[index % len(kinds)])
     if not has_window(config) or config.has(*LAYER_TYPES):
@@ -48,7 +48,13 @@ def _listed_layers(config: Config) -> Stack:
     for name in ("layer_types", also_needed.get(config.text("model_type"), "layer_types")):
         if not config.has(name):
             raise config.error(name, "is missing, and this family's layers differ")
-    return stack(config)
+    other = config.section("attention_other_setting")
+    if not other.fields:
+        return stack(config)
+    if other.text("attention_type") != "sliding_attention":
+        raise other.unsupported(*other.find("attention_type"))
+    heads = {"num_key_value_heads": other.size(*NUM_KV_HEADS), "head_dim": other.size("head_dim")}
+    return stack(config, overrides={"window": heads})
 
 
 @family("gemma4 gemma4_unified")
@@ -97,7 +103,7 @@ def _local_by_rope(config: Config) -> Stack:
 
 @family("mimo_v2_flash mimo_v2")
 def _mimo(config: Config) -> Stack:
-    config.ignore("^attention_chunk_size$")
+    config.ignore("^(attention_chunk_size|hybrid_block_size)$")
     if config.has("sliding_window_size"):
         # This one leaves out the query's own token.
         config = config.override({"sliding_window": config.size("sliding_window_size") + 1})

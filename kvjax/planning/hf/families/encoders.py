@@ -16,7 +16,7 @@ from kvjax.planning.layers import LayerSpec
     "megatron-bert modernbert mpnet nomic_bert rembert roberta roberta-prelayernorm roc_bert "
     "roformer xlm-roberta xlm-roberta-xl xmod bert-generation"
 )
-def _encoder(config: Config) -> Stack:
+def encoder(config: Config) -> Stack:
     """Every token sees every other, so nothing can be kept, unless it is set up as a decoder."""
     if config.flag("is_decoder"):
         return stack(config)

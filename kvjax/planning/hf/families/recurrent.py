@@ -95,7 +95,9 @@ def _mamba2(config: Config) -> Stack:
 @family("mamba falcon_mamba")
 def _mamba(config: Config) -> Stack:
     config.ignore("^(use_(falcon_)?mambapy|ssm_cfg|d_inner)$")
-    sizes = _expanded(config, "expand"), config.size("state_size"), config.size("conv_kernel")
+    # Where the two disagree, as in Falcon Mamba, the weights follow intermediate_size.
+    channels = config.size("intermediate_size", default=_expanded(config, "expand"))
+    sizes = channels, config.size("state_size"), config.size("conv_kernel")
     return stack(config, lambda _: "state", state=lambda: states.mamba1(config, *sizes))
 
 
