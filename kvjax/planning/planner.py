@@ -83,6 +83,9 @@ class Planner:
     def counts(self, usable: int) -> Counts:
         """What every stage can hold in `usable` bytes of pages."""
         stages = [sizer.counts(usable) for sizer in self.sizers]
+        allowed = {counts.num_requests for counts in stages}
+        if len(allowed) > 1:
+            stages = [sizer.counts(usable, min(allowed)) for sizer in self.sizers]
         return Counts(
             min(counts.num_tokens for counts in stages),
             min(counts.num_requests for counts in stages),
@@ -147,8 +150,12 @@ class Planner:
                 MAX_INDEX // num_columns,
             )
             num_requests = min(num_requests, max(1, most))
-        num_rows = num_requests + self.sizers[0].prealloc_rows(num_requests)
+        num_rows = num_requests + self._prealloc_rows(counts, num_requests)
         return num_requests, *table_shape(num_rows, num_columns, options.platform)
+
+    def _prealloc_rows(self, counts: Counts, num_requests: int) -> int:
+        """No more rows than states were set aside for, before the table limited the requests."""
+        return min(map(self.sizers[0].prealloc_rows, (counts.num_requests, num_requests)))
 
     def _needed_bytes(self, counts: Counts) -> float:
         """The bytes on the fullest stage, or infinity if int32 cannot address them."""
@@ -248,7 +255,7 @@ class Planner:
             num_draft_tokens=options.num_draft_tokens,
             pair_keys=self.draft is not None if options.pair_keys is None else options.pair_keys,
             max_encoder_len=self.max_encoder_len,
-            num_prealloc_rows=self.sizers[0].prealloc_rows(num_requests),
+            num_prealloc_rows=self._prealloc_rows(counts, num_requests),
             spec=self.spec,
             draft=self.draft,
             kv_dtype=self.kv_dtype,

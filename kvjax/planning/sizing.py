@@ -61,16 +61,16 @@ class Sizer:
     context_len: int
     max_encoder_len: int
 
-    def counts(self, budget: int) -> Counts:
+    def counts(self, budget: int, most_requests: int = MAX_INDEX) -> Counts:
         """The most that `budget` bytes hold. Some count is 0 if they are too few."""
-        num_requests, num_states = self._requests_and_states(budget)
+        num_requests, num_states = self._requests_and_states(budget, most_requests)
         uncapped = self._tokens(budget, num_requests, num_states)
         if self.options.max_running_requests is None:
             uniform = self._uniform_tokens(budget, num_requests, num_states or 0)
             usual = REQUESTS_PER_CONTEXT * uniform // self.context_len
             num_requests = min(num_requests, max(MIN_DEFAULT_REQUESTS, usual))
         num_tokens = min(uncapped, self.options.max_total_tokens or uncapped)
-        if self.options.max_window_tokens and not self._has("full") and self._bytes(*_LOCAL):
+        if self.options.max_window_tokens and not self._has("full") and self._has(*_LOCAL):
             num_tokens = min(num_tokens, self.options.max_window_tokens)
         units = self._units(num_tokens, num_requests, num_states)
         return Counts(self._align(num_tokens), num_requests, units)
@@ -93,8 +93,8 @@ class Sizer:
     def _kinds(self) -> set[str]:
         return {retention.kind for retention in self.retentions}
 
-    def _has(self, kind: str) -> bool:
-        return kind in self._kinds
+    def _has(self, *kinds: str) -> bool:
+        return not self._kinds.isdisjoint(kinds)
 
     def _bytes(self, *kinds: str) -> int:
         pairs = zip(self.retentions, self.unit_bytes, strict=True)
@@ -121,21 +121,19 @@ class Sizer:
         waiting = self.prealloc_rows(num_requests)
         return waiting + (num_requests + waiting) * self.options.num_draft_tokens
 
-    def _requests_and_states(self, budget: int) -> tuple[int, int | None]:
+    def _requests_and_states(self, budget: int, most: int) -> tuple[int, int | None]:
         """How many requests may run, and the number of states unless it depends on the tokens."""
         options = self.options
         asked = options.max_running_requests
-        most = asked or MAX_DEFAULT_REQUESTS
+        most = min(most, asked or MAX_DEFAULT_REQUESTS)
         if not self._has("state"):
             return most, 0
         if asked and (options.num_draft_tokens or not options.reuse):
-            most = max(1, asked // options.dp)
+            most = min(most, max(1, asked // options.dp))
         if options.max_mamba_cache_size:
             num_states = options.max_mamba_cache_size // options.dp
-            return min(
-                most, max(num_states > 0, num_states // self._states_per_request)
-            ), num_states
-        has_tokens = self._kinds != {"state"}
+            return min(most, max(1, num_states // self._states_per_request)), num_states
+        has_tokens = self._has("full", *_LOCAL)
         if options.mamba_full_memory_ratio and has_tokens and (options.reuse or not asked):
             return self._split_by_ratio(budget, most)
         if not asked and options.max_total_tokens:
@@ -166,7 +164,7 @@ class Sizer:
 
     def _tokens(self, budget: int, num_requests: int, num_states: int | None) -> int:
         options = self.options
-        if not self._bytes("full", *_LOCAL):
+        if not self._has("full", *_LOCAL):
             fits = self._cost(0, num_requests, num_states) <= budget
             return min(MAX_INDEX, num_requests * self._round_up(self.context_len)) * fits
         ratio = options.swa_full_tokens_ratio
@@ -176,13 +174,10 @@ class Sizer:
             if not local:
                 return min(MAX_INDEX, uniform)
             return min(MAX_INDEX, self._align(uniform) * (full + local) // (full + ratio * local))
-        most = (
-            budget // self._bytes("full") + options.page_size if self._bytes("full") else MAX_INDEX
-        )
-        return largest(
-            min(most, MAX_INDEX),
-            lambda count: self._cost(count, num_requests, num_states) <= budget,
-        )
+        most = MAX_INDEX
+        if self._bytes("full"):
+            most = min(most, budget // self._bytes("full") + options.page_size)
+        return largest(most, lambda count: self._cost(count, num_requests, num_states) <= budget)
 
     def _cost(self, num_tokens: int, num_requests: int, num_states: int | None) -> int:
         return self.total_bytes(self._units(num_tokens, num_requests, num_states))

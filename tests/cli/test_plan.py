@@ -47,7 +47,7 @@ def test_tpu_padding_is_itemised(summary):
     items = {item["name"]: item["num_bytes"] for item in found["items"]}
     assert found["bytes_per_token"] == 8192
     assert items["padding"] == items["full"] == 8192 * found["max_total_tokens"]
-    assert items["scales"] == 32 * 2 * 4
+    assert items["scales"] == 128 * 2 * 4  # The 32 layers are padded to a whole tile.
 
 
 def test_compare(summary):

@@ -55,6 +55,9 @@ def test_any_plan_is_consistent_or_refused(spec, options):
         assert result.max_running_requests <= options.get("max_running_requests", 4096)
         assert result.max_running_requests + result.num_prealloc_rows <= result.table_shape[0]
         assert min(result.max_step_tokens, *capacity(result).values()) > 0
+        if "state" in capacity(result):
+            num_seqs = result.max_running_requests + result.num_prealloc_rows
+            assert capacity(result)["state"] >= num_seqs * (1 + result.num_draft_tokens)
         places = [route for layer in result.routes for route in layer.stored]
         assert len(set(places)) == sum(pool.num_layers * pool.num_groups for pool in result.pools)
         for route in places:

@@ -35,6 +35,8 @@ def read_attention(config: Config, *, indexed: bool = False) -> MHA | MLA:
     if not (config.has("kv_lora_rank") and config.flag("use_mla", True)):
         if indexed:
             raise config.unsupported("layer_types", "indexed_attention")
+        if not config.flag("use_mla", True):
+            config.ignore("^qk_(rope|nope)_head_dim$")
         return read_mha(config)
     # These size the heads that are computed from the latent row, which is all that is stored.
     config.has(
