@@ -1,5 +1,6 @@
 """Store new tokens' keys and values in their slots."""
 
+import numpy as np
 from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
@@ -35,6 +36,8 @@ def write_kv(
     """
     check_pages(pages)
     indices = as_indices("slots", slots, (None,), high=pages.num_pages * pages.page_size - 1)
+    if isinstance(indices, np.ndarray) and np.any(np.diff(np.sort(indices[indices >= 0])) == 0):
+        raise InvalidArgumentError("slots names a slot twice. Give padding tokens -1.")
     heads = (len(indices), pages.num_kv_heads)
     k = as_floats("k", k, (*heads, pages.head_dim))
     if pages.is_latent:
