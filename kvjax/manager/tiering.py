@@ -104,7 +104,8 @@ class Tiering:
             for arena, count in zip(plan.arenas, host_pages, strict=True)
         ]
         self._ledgers = dict(zip((arena.name for arena in plan.arenas), ledgers, strict=True))
-        self.index = HostIndex(self.sharing.tree, [ledgers[group.arena] for group in plan.groups])
+        by_track = [ledgers[group.arena] for group in plan.groups]
+        self.index = HostIndex(self.sharing.tree, by_track, policies.write_policy == "write_back")
         self.offloader = Offloader(
             plan, self.index, policies.write_policy, copier, agree, self._stats
         )

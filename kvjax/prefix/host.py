@@ -12,9 +12,10 @@ from kvjax.prefix.queue import EvictionQueue
 from kvjax.prefix.radix import KEPT, Lane, RadixTree
 from kvjax.prefix.survey import Prefix
 
-# The order of eviction: windows and states that were merely passed on the way; the ends of
-# prefixes that the device has lost; copies of what it still has; the middles of prefixes.
-_SPARE, _LAST_COPY, _SECOND_COPY, _INNER = range(4)
+# The order of eviction: windows and states that were merely passed on the way; copies that the
+# device would make again before evicting; the ends of prefixes that it has lost; copies that it
+# would not make again; the middles of prefixes.
+_SPARE, _REPEATABLE, _LAST_COPY, _SECOND_COPY, _INNER = range(5)
 
 
 class HostIndex:
@@ -22,9 +23,11 @@ class HostIndex:
 
     Args:
         ledgers: By track, the ledger of its arena's host pages.
+        writes_back: Whether the device's pages are copied here when it evicts them.
     """
 
-    def __init__(self, tree: RadixTree, ledgers: Sequence[PageLedger]) -> None:
+    def __init__(self, tree: RadixTree, ledgers: Sequence[PageLedger], writes_back: bool) -> None:
+        self._second_copy = _REPEATABLE if writes_back else _SECOND_COPY
         self.tree, self.ledgers, self.cold = tree, tuple(ledgers), ColdNodes(tree)
         self.queues = {ledger: EvictionQueue() for ledger in ledgers}
         self.num_evicted = 0
@@ -56,7 +59,7 @@ class HostIndex:
             return end
         if (end := key.agrees_until(twin)) < twin.end:
             self.cold.split(twin, end)
-            self._requeue(twin)
+            self._settle(twin)
         return end
 
     def added(self, node: Node) -> None:
@@ -72,12 +75,14 @@ class HostIndex:
             self.unsaved[upper] = None
 
     def gained(self, node: Node, t: int, pages: np.ndarray) -> None:
+        if node in self.queues[self.ledgers[t]]:
+            self._requeue(node)
         if self.published is not None:
             self.published(node, t, pages)
 
     def losing(self, node: Node, lane: Lane) -> None:
         self._note_kept(node, lane)
-        if self.evicting is not None and lane.tracks[0] in node.host.kept:
+        if self.evicting is not None:
             self.evicting(node, lane.tracks, node.start)
 
     def lost(self, node: Node) -> None:
@@ -87,7 +92,7 @@ class HostIndex:
         for lane in self.tree.lanes:
             self._note_kept(node, lane)
         if self.evicting is not None:
-            self.evicting(node, [*self.tree.full, *sorted(node.host.kept)], end)
+            self.evicting(node, range(len(self.ledgers)), end)
         if end == node.start:
             self.unsaved.pop(node, None)
             self._dequeue(node)
@@ -148,7 +153,7 @@ class HostIndex:
                 self.place(node, t, columns[inside] - node.start, pages[inside])
         # A split moves pages to a new node, and a new child makes a leaf an inner node.
         for node in [*path, *(child for last in path[-2:] for child in last.host.cold.values())]:
-            self._requeue(node)
+            self._settle(node)
 
     # Removing pages.
 
@@ -224,7 +229,7 @@ class HostIndex:
         if any(t not in full and t not in record.kept for t in tracks):
             return _SPARE, node.last_used
         if any(len(node.pages[t]) for t in tracks):
-            return _SECOND_COPY, node.last_used
+            return self._second_copy, node.last_used
         if record.cold and any(t in full for t in tracks):
             return _INNER, -node.end
         return _LAST_COPY, self.tree.policy.rank(node)

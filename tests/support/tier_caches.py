@@ -1,0 +1,81 @@
+"""Real caches of every kind, filled with random bits, for moving pages between tiers."""
+
+import jax
+import numpy as np
+
+import kvjax
+from kvjax import MHA, MLA, LayerSpec, ModelSpec, Retention
+from tests.support.specs import CROSS, FULL, HEADS, RECURRENT
+
+WINDOW = LayerSpec(HEADS, Retention("window", 6))
+LATENT = LayerSpec(MLA(32, 16))
+INDEXED = LayerSpec(MLA(128, 16, index_head_dim=128, index_topk=8))
+DTYPES = ("float32", "float16", "bf16", "fp8_e4m3", "fp8_e5m2", "fp4")
+
+CASES = {
+    **{f"mha-{dtype}": ((FULL, FULL), {"kv_dtype": dtype}) for dtype in DTYPES},
+    **{f"mla-{dtype}": ((LATENT,) * 2, {"kv_dtype": dtype}) for dtype in ("bf16", "fp8", "fp4")},
+    **{f"nsa-{dtype}": ((INDEXED,), {"kv_dtype": dtype}) for dtype in ("bf16", "fp8")},
+    "narrow values": ((LayerSpec(MHA(2, 16, 8)),), {}),
+    "double sparsity": ((LayerSpec(MHA(2, 16, 16, heavy_channel_num=4)),), {}),
+    "window": ((FULL, FULL, WINDOW, WINDOW), {}),
+    "chunked": ((FULL, FULL, LayerSpec(HEADS, Retention("chunked", 16))), {}),
+    "recurrent": ((FULL, FULL, RECURRENT, RECURRENT), {}),
+    "cross attention": ((CROSS, CROSS), {}),
+    "draft": ((FULL, FULL), {"draft": ModelSpec((FULL,), 64), "num_draft_tokens": 2}),
+}
+PROMPT = list(range(100, 127))
+
+
+def small_plan(layers, **options):
+    spec = ModelSpec(layers, 64, name="test", max_encoder_len=8 * (CROSS in layers))
+    defaults = {"page_size": 4, "max_total_tokens": 60, "max_running_requests": 2}
+    return kvjax.plan(spec, **defaults | options)
+
+
+def case_plan(name):
+    layers, options = CASES[name]
+    return small_plan(layers, **options)
+
+
+def random_cache(plan, seed=0, **options):
+    """Every bit pattern turns up, NaNs with payloads included. Replicated shards are equal."""
+    cache, rng = kvjax.KVCache.create(plan, **options), np.random.default_rng(seed)
+    for index, pool in enumerate(cache.pools):
+        buffers = [
+            jax.device_put(
+                np.frombuffer(rng.bytes(b.nbytes), b.dtype).reshape(b.shape), b.sharding
+            ).copy()
+            for b in pool.buffers
+        ]
+        cache = cache.with_buffers(index, buffers)
+    return cache
+
+
+def admit(manager, tokens=PROMPT):
+    encoder = kvjax.EncoderInput(7, "audio") if manager.plan.max_encoder_len else None
+    return manager.admit(tokens, encoder=encoder)
+
+
+def pretend_to_run(manager, seq, length):
+    """Commit `length` tokens without a model: their KV is whatever their pages hold."""
+    while seq.num_computed < length:
+        count = manager.chunk_len(seq, length - seq.num_computed)
+        manager.commit(manager.prepare([seq], count))
+
+
+def needed_bytes(manager, cache, seq, replica=0):
+    """All that the sequence needs in order to go on, read with NumPy alone."""
+    plan, table, length = manager.plan, manager._table, seq.num_computed
+    found = []
+    for t, group in enumerate(plan.groups):
+        pages = table.held(t, seq._row)
+        if t in table.paged:
+            first = group.retention.first_needed(length) // plan.page_size
+            pages = table.pages[t][seq._row, first : -(-length // plan.page_size)]
+        assert len(pages)
+        for pool in (cache.pools[p] for p in plan.arenas[group.arena].pools):
+            for buffer in pool.buffers:
+                shape = (plan.dp, pool.layout.num_layers, pool.layout.num_pages, -1)
+                found.append(np.array(buffer.copy()).reshape(shape)[replica][:, pages].tobytes())
+    return b"".join(found)
