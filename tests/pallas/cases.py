@@ -13,8 +13,6 @@ class Case:
     name: str = dataclasses.field(kw_only=False)
     backends: tuple[str, ...] = ("xla", "tpu")
     """The back ends that must accept the case."""
-    gpu_interpreter: bool = False
-    """Whether the GPU interpreter runs it. Otherwise, without a GPU it is only lowered."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,7 +45,7 @@ class PoolCase(Case):
     def pages(self, k, v, backend):
         """Lay out `k [slots, H, D]` and `v` for `backend`."""
         k, v = (x.reshape(-1, self.page_size, *x.shape[1:]) for x in (k, v))
-        packed = self.packed or backend == "tpu"
+        packed = backend == "tpu" or (self.packed and backend == "xla")
         as_bits = self.as_bits and backend == "xla"
         return make_pages(k, v.shape[3] if self.latent else v, packed=packed, as_bits=as_bits)
 

@@ -1,5 +1,6 @@
 """Runs an op on a back end by the best means that this machine has."""
 
+import contextlib
 import functools
 
 import jax
@@ -9,6 +10,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 from kvjax.errors import UnsupportedError
 from kvjax.pallas import backends_used
+from tests.support.gpu_simulator import simulated_gpu
 
 PLATFORM = jax.default_backend()
 
@@ -31,37 +33,35 @@ def params(cases, gpu_cases=()):
     pairs += [("gpu", case, False) for case in cases if "gpu" not in case.backends]
     pairs += [("gpu", case, True) for case in gpu_cases]
     return [
-        pytest.param(
-            Runner(backend, required, case.gpu_interpreter), case, id=f"{backend}-{case.name}"
-        )
+        pytest.param(Runner(backend, required), case, id=f"{backend}-{case.name}")
         for backend, case, required in pairs
         if backend == "xla" or PLATFORM in (backend, "cpu")
     ]
 
 
 class Runner:
-    def __init__(self, backend, required=True, gpu_interpreter=False):
+    def __init__(self, backend, required=True):
         self.backend = backend
         self._required = required
-        self._interpretable = backend == "tpu" or gpu_interpreter
 
     def check(self, verify, op, *args):
         """Call `verify(op(*args, backend=..., interpret=...))`, with `op` under `jit`.
 
-        Without its hardware, a kernel is lowered for it, and verified if the interpreter runs it.
+        Without its hardware, a kernel is lowered for it, and verified in an interpreter.
         """
         op = functools.partial(op, backend=self.backend)
         try:
             if self.backend in ("xla", PLATFORM):
                 verify(jax.device_get(jax.jit(op)(*args)))
                 return
-            self._lower(op, args)
+            # Lowering for CUDA is slow, so it is left to the cases that are there for the GPU.
+            if self.backend == "tpu" or (self._required and jax.__version_info__ >= (0, 11)):
+                self._lower(op, args)
+            verify(self._interpret(op, args))
         except UnsupportedError as error:
             if self._required and (self.backend != PLATFORM or _has_kernels()):
                 raise
             pytest.skip(str(error))
-        if self._interpretable:
-            verify(self._interpret(op, args))
 
     def _lower(self, op, args):
         with compiling_for(self.backend):
@@ -72,7 +72,8 @@ class Runner:
         assert {"gpu": "mosaic_gpu", "tpu": "tpu_custom_call"}[self.backend] in text
 
     def _interpret(self, op, args):
-        result = jax.device_get(jax.jit(functools.partial(op, interpret=True))(*args))
+        with simulated_gpu() if self.backend == "gpu" else contextlib.nullcontext():
+            result = jax.device_get(jax.jit(functools.partial(op, interpret=True))(*args))
         if self.backend == "tpu":
             assert not tpu_races_found()
         return result

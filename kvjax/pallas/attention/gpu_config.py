@@ -1,0 +1,141 @@
+"""The rule that gives the GPU attention kernel its shape."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from kvjax.pallas.gpu_ops import WARPS
+from kvjax.pallas.gpu_sync import TILE_ROWS
+from kvjax.pallas.pages import KVPages
+from kvjax.pallas.ragged import AttentionOptions, RaggedBatch
+
+ROWS = 64
+"""Queries that one warpgroup multiplies at a time, a query being one head of one token."""
+MAX_COLUMNS = 256
+"""Output columns that fit in one warpgroup's registers."""
+_SHARED_MEMORY_BYTES = 224 * 1024
+_BYTES_IN_FLIGHT = 128 * 1024
+"""For each multiprocessor. More than this measured slower."""
+_MAX_STAGES = 8
+_DEFAULT_MULTIPROCESSORS = 132
+OVERRIDES: dict[str, Any] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """A thread block attends a *tile* of one KV head's queries to a *block* of keys at a time."""
+
+    num_heads: int
+    pack: int
+    """KV heads that pass for one wide head. A query is zero in the columns of the others."""
+    group: int
+    """Query heads for each such head."""
+    tile_heads: int
+    """How many of a group's heads a tile has: all, unless they outnumber its rows."""
+    tile_tokens: int
+    row_groups: int
+    """Warpgroups that divide a tile's rows between them..."""
+    column_groups: int
+    """...or its output's columns."""
+    block: int
+    page_size: int
+    stages: int
+    """Blocks that are loaded ahead."""
+    workers: int
+    """Thread blocks that divide the batch between them, for each slice of the heads."""
+    latent: bool
+    quantized: bool
+    shares_prefix: bool
+    dtype: np.dtype
+    """What the tensor cores multiply."""
+    overlaps: bool
+    """Whether one block's softmax runs beside the product of the block before."""
+
+    @property
+    def consumers(self) -> int:
+        return self.row_groups * self.column_groups
+
+    @property
+    def group_slices(self) -> int:
+        return -(-self.group // self.tile_heads)
+
+    @property
+    def head_slices(self) -> int:
+        return self.num_heads // self.group * self.group_slices
+
+    @property
+    def piece(self) -> int:
+        """Tokens in one copy: it lies within a page, and each warp has as many to make."""
+        return 1 if self.page_size % TILE_ROWS else math.gcd(self.page_size, self.block // WARPS)
+
+
+def choose_config(
+    q: Array, pages: KVPages, batch: RaggedBatch, options: AttentionOptions
+) -> Config:
+    num_tokens, num_heads, _ = q.shape
+    quantized = pages.dtype.itemsize == 1
+    shares_prefix = _shares_prefix(num_tokens, batch, options)
+    longest = min(batch.max_query_len, num_tokens)
+    pack = OVERRIDES.get("pack") or _choose_pack(q, pages, longest, shares_prefix)
+    kv_heads, key_width = pages.num_kv_heads // pack, pages.head_dim * pack
+    group, longest = num_heads // kv_heads, num_tokens if shares_prefix else longest
+    row_groups = 2 if longest * group > ROWS and key_width <= MAX_COLUMNS else 1
+    tile_heads = -(-group // -(-group // (ROWS * row_groups)))
+
+    token_width = key_width + (0 if pages.is_latent else pages.v_head_dim * pack)
+    block = OVERRIDES.get("block", 128 if token_width <= 320 and key_width <= 192 else 64)
+    block_bytes = block * token_width * pages.dtype.itemsize
+    room = _SHARED_MEMORY_BYTES - row_groups * ROWS * key_width * 2 - quantized * 2 * block_bytes
+    in_flight = _BYTES_IN_FLIGHT // row_groups
+    config = Config(
+        num_heads=num_heads,
+        pack=pack,
+        group=group,
+        tile_heads=tile_heads,
+        tile_tokens=min(ROWS * row_groups // tile_heads, longest),
+        row_groups=row_groups,
+        column_groups=-(-pages.v_head_dim // MAX_COLUMNS),
+        block=block,
+        page_size=pages.page_size,
+        stages=min(room // block_bytes, max(in_flight // block_bytes, 2), _MAX_STAGES),
+        workers=max(_multiprocessors() // (kv_heads * -(-group // tile_heads)), 1),
+        latent=pages.is_latent,
+        quantized=quantized,
+        shares_prefix=shares_prefix,
+        # The card widens fp8 to float16 in one instruction, and to bfloat16 in several.
+        dtype=np.dtype(jnp.float16 if quantized else q.dtype),
+        # That holds two blocks at once, which would stall the loads of those kinds of pool.
+        overlaps=not quantized and not pages.is_latent and (row_groups > 1 or token_width <= 256),
+    )
+    return dataclasses.replace(config, **OVERRIDES)
+
+
+def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) -> int:
+    """Decode leaves most of a tile's rows empty, so more KV heads fit in at no cost.
+
+    Their keys are then read in longer runs, and a softmax serves more bytes. But there are more
+    workers to each head, and so more parts to merge, which a small batch feels.
+    """
+    is_small = len(q) * pages.num_kv_heads < 64
+    most = (128 if is_small or shares_prefix else MAX_COLUMNS) // max(
+        pages.head_dim, pages.v_head_dim
+    )
+    rows = longest * q.shape[1] // pages.num_kv_heads
+    fitting = range(1, min(most, ROWS // rows) + 1)
+    return max((pack for pack in fitting if pages.num_kv_heads % pack == 0), default=1)
+
+
+def _shares_prefix(num_tokens: int, batch: RaggedBatch, options: AttentionOptions) -> bool:
+    """Whether to use the batch's hint: in decode, when all queries see all of the prefix."""
+    masks = (options.window, options.chunk, batch.tree_mask)
+    decodes = batch.max_query_len == 1 and num_tokens > 1
+    return batch.shared_len is not None and decodes and all(mask is None for mask in masks)
+
+
+def _multiprocessors() -> int:
+    return getattr(jax.local_devices()[0], "core_count", None) or _DEFAULT_MULTIPROCESSORS

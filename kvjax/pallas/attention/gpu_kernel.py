@@ -1,0 +1,158 @@
+"""The GPU attention kernel's outline, and the warpgroup that feeds it.
+
+A thread block is a pipeline of warpgroups, which all walk the same list of parts:
+
+    a loader has pages copied into shared memory, several blocks ahead, and widens fp8 to 16 bits;
+    one or two consumers, in `gpu_consumer.py`, multiply and write the results.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas import gpu_sync as sync
+from kvjax.pallas.attention.gpu_config import ROWS, Config
+from kvjax.pallas.attention.gpu_consumer import Consumer, Inputs, Outputs
+from kvjax.pallas.attention.gpu_schedule import Part, Tile, for_each_part
+from kvjax.pallas.ragged import AttentionOptions
+
+
+class Scratch(NamedTuple):
+    """Shared memory. Lists have keys and then values, or for latent pages, one buffer for both."""
+
+    loaded: list[ops.Ref]
+    widened: list[ops.Ref]
+    queries: ops.Ref
+    barriers: ops.Ref
+
+
+def scratch_types(config: Config, widths: list[int], pool_type: Any) -> Scratch:
+    def buffers(stages: int, dtype: Any) -> list[Any]:
+        return [sync.tiled_buffer((stages, config.block, width), dtype) for width in widths]
+
+    return Scratch(
+        loaded=buffers(config.stages, pool_type),
+        widened=buffers(1, config.dtype) if config.quantized else [],
+        queries=sync.tiled_buffer((config.row_groups, ROWS, widths[0]), config.dtype),
+        barriers=sync.barrier_buffer(len(widths) * (config.stages + 1)),
+    )
+
+
+def kernel(
+    config: Config,
+    options: AttentionOptions,
+    inputs: Inputs,
+    out: ops.Ref,
+    partial: ops.Ref,
+    log_total: ops.Ref,
+    scratch: Scratch,
+) -> None:
+    """Of `options`, only the static fields count: its arrays come through `inputs`."""
+    queues: list[sync.Queue] = []
+    for buffer in (*scratch.loaded, *scratch.widened):
+        is_loaded = len(queues) < len(scratch.loaded)
+        first_stage = sum(queue.buffer.shape[0] for queue in queues)
+        readers = 1 if is_loaded and config.quantized else config.consumers
+        by_row = is_loaded and config.piece == 1
+        queues.append(sync.Queue(buffer, scratch.barriers, first_stage, readers, by_row))
+        queues[-1].initialize()
+    loaded, ready = queues[: len(scratch.loaded)], queues[-len(scratch.loaded) :]
+    sync.sync_block()
+
+    outputs = Outputs(out, partial, log_total)
+    is_consumer = lax.axis_index("warpgroup") < config.consumers
+    loader_is_busy = config.quantized or config.piece == 1
+    loader_registers, consumer_registers = (56, 224) if loader_is_busy else (40, 232)
+
+    @pl.when(is_consumer)
+    def _consume() -> None:
+        # With one consumer, every thread can have as many registers as it can name.
+        if config.consumers > 1:
+            plgpu.set_max_registers(consumer_registers, action="increase")
+        Consumer(config, options, inputs, outputs, ready[0], ready[-1], scratch.queries).run()
+
+    @pl.when(~is_consumer)
+    def _load() -> None:
+        if config.consumers > 1:
+            plgpu.set_max_registers(loader_registers, action="decrease")
+        _Loader(config, inputs, loaded, ready, inputs.page_offset[0], sync.warp_index()).run()
+
+
+class _Loader(NamedTuple):
+    config: Config
+    inputs: Inputs
+    loaded: list[sync.Queue]
+    ready: list[sync.Queue]
+    """What the consumers read: the same queues, unless the pool holds fp8."""
+    page_offset: Array
+    warp: Array
+
+    def run(self) -> None:
+        count = for_each_part(self.config, self.inputs.workers, self.inputs.tiles, self._load_part)
+        if self.config.quantized:
+            first = jnp.maximum(count - self.config.stages, 0)
+            lax.fori_loop(first, count, lambda count, _: self._widen_block(count), None)
+
+    def _load_part(self, part: Part) -> None:
+        load_block = functools.partial(self._load_block, part)
+        lax.fori_loop(jnp.int32(0), part.num_blocks, load_block, None)
+
+    def _load_block(self, part: Part, block: Array, _: None) -> None:
+        config, inputs, count = self.config, self.inputs, part.blocks_before + block
+        found = self._find_pages(part.tile, part.first_key + block * config.block)
+        if config.quantized:
+            # This frees the stage that is about to be filled, while the page ids arrive.
+            pl.when(count >= config.stages)(lambda: self._widen_block(count - config.stages))
+        # Keys past the tile's come from past the pool's end, which reads as zeros.
+        size, past_end = jnp.int32(config.page_size), inputs.pools[0].shape[0]
+        rows = [
+            jnp.where(
+                key < part.tile.end_key,
+                (page + self.page_offset) * size + lax.rem(key, size),
+                past_end,
+            )
+            for key, page in found
+        ]
+        kv_head = lax.div(lax.axis_index("heads"), jnp.int32(config.group_slices))
+        read_once = (part.tile.num_tokens == 1) & (config.group_slices == 1)
+        for queue, pool in zip(self.loaded, inputs.pools, strict=True):
+            column = kv_head * queue.buffer.shape[2]
+            if queue.by_row:
+                queue.fetch_rows(count, pool, rows[0], column)
+            else:
+                queue.fetch(count, pool, rows, column, read_once)
+
+    def _find_pages(self, tile: Tile, first_key: Array) -> list[tuple[Array, Array]]:
+        """(key, page id) for each of this warp's pieces, or one pair of arrays for all keys."""
+        config, table, quarter = self.config, self.inputs.table, self.config.block // ops.WARPS
+
+        def column(key: Array) -> Array:
+            return lax.div(jnp.minimum(key, tile.end_key - 1), jnp.int32(config.page_size))
+
+        if config.piece == 1:
+            layout = sync.copy_layout(self.inputs.pools[0].dtype)
+            key = first_key + ops.row_numbers(config.block, layout)
+            return [(key, ops.gather(table, key * 0 + tile.row, layout, start=column(key)))]
+        keys = [first_key + self.warp * quarter + i for i in range(0, quarter, config.piece)]
+        return [(key, table[tile.row, column(key)]) for key in keys]
+
+    def _widen_block(self, count: Array) -> None:
+        for source, target in zip(self.loaded, self.ready, strict=True):
+            _widen(source.get(count), target.reserve(count), 8192 * 2 // self.config.consumers)
+            source.release(count)
+            target.publish(count)
+
+
+def _widen(source: ops.Ref, target: ops.Ref, step_bytes: int) -> None:
+    """Convert about `step_bytes` at a time, which is what the registers hold."""
+    rows, width = source.shape
+    layout = ops.row_layout(8 if width % 128 else 16, 8)
+    step = min(1 << max(step_bytes // width, 16).bit_length() - 1, rows)
+    for row in range(0, rows, step):
+        narrow = ops.load(source.at[pl.ds(row, step)], layout)
+        target[pl.ds(row, step)] = narrow.astype(target.dtype)

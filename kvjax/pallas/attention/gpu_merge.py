@@ -1,0 +1,144 @@
+"""Merging the parts of the tiles that several workers computed, and of a shared prefix."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas.attention.gpu_config import Config
+from kvjax.pallas.attention.gpu_consumer import NO_KEYS
+from kvjax.pallas.attention.gpu_schedule import Tile, Worker, num_shared_tiles, read_row
+
+_VECTOR = 4
+_LAYOUT = ops.row_layout(1, _VECTOR)
+_MAX_IN_FLIGHT = 34
+
+
+class _Sum(NamedTuple):
+    peak: Array
+    total: Array
+    weighted: Array
+
+
+def merge(
+    config: Config,
+    workers: Array,
+    tiles: Array,
+    out: Array,
+    partial: Array,
+    log_total: Array,
+    *,
+    interpret: bool,
+) -> Array:
+    """Complete `out [T * Hq, Dv]`. A thread has four columns of one query."""
+    num_tokens = len(out) // config.num_heads
+    if config.shares_prefix:
+        grid = {"token": num_tokens}
+    else:
+        grid = {"worker": config.workers, "token": config.tile_tokens}
+    grid["columns"] = -(-config.num_heads * out.shape[1] // (_VECTOR * ops.THREADS))
+
+    def body(*refs: ops.Ref) -> None:
+        _Merger(config, *refs).run()
+
+    (out,) = ops.launch(
+        body,
+        (workers, tiles, partial, log_total),
+        updated=[out],
+        name="merge_attention",
+        grid=grid,
+        approx_math=True,
+        interpret=interpret,
+    )
+    return out
+
+
+class _Merger(NamedTuple):
+    config: Config
+    workers: ops.Ref
+    tiles: ops.Ref
+    partial: ops.Ref
+    log_total: ops.Ref
+    out: ops.Ref
+
+    def run(self) -> None:
+        config, token = self.config, lax.axis_index("token")
+        if config.shares_prefix:
+            share = read_row(Worker, self.workers, 0).share
+            size = jnp.int32(config.tile_tokens)
+            tile = read_row(Tile, self.tiles, num_shared_tiles(config, self._num_tokens) + token)
+            prefix = read_row(Tile, self.tiles, lax.div(token, size))
+            sources = [(tile, token * 0), (prefix, lax.rem(token, size))]
+            is_needed = tile.slot >= 0
+        else:
+            # A split tile is merged in the name of the worker that has its first part.
+            index = lax.axis_index("worker")
+            worker = read_row(Worker, self.workers, index)
+            share, tile = (
+                worker.share,
+                read_row(Tile, self.tiles, jnp.maximum(worker.end_tile - 1, 0)),
+            )
+            sources = [(tile, token)]
+            is_owner = tile.slot == (config.workers + index) * config.tile_tokens
+            is_needed = is_owner & (token < tile.num_tokens)
+
+        @pl.when(is_needed)
+        def _() -> None:
+            peak, total = (ops.full((ops.THREADS,), value, _LAYOUT) for value in (NO_KEYS, 0))
+            state = _Sum(peak, total, ops.full((ops.THREADS, _VECTOR), 0, _LAYOUT))
+            for source, offset in sources:
+                state = self._add_parts(state, source, offset, share)
+            result = state.weighted * ops.spread(1 / state.total, _VECTOR, _LAYOUT)
+            rows, start = self._locate(tile.token + sources[0][1], True)
+            ops.scatter(self.out, rows, result.astype(self.out.dtype), _LAYOUT, start=start)
+
+    @property
+    def _num_tokens(self) -> int:
+        return self.out.shape[0] // self.config.num_heads
+
+    def _locate(self, token: Array, exists: Array | bool) -> tuple[Array, Array]:
+        """Each thread's row and first column in an array of tokens by heads."""
+        width, num_heads = jnp.int32(self.out.shape[1]), self.config.num_heads
+        thread = lax.axis_index("columns") * ops.THREADS + ops.row_numbers(ops.THREADS, _LAYOUT)
+        head = lax.div(thread * _VECTOR, width)
+        rows = jnp.where(head < jnp.where(exists, num_heads, 0), token * num_heads + head, -1)
+        return rows, lax.rem(thread * _VECTOR, width)
+
+    def _add_parts(self, state: _Sum, tile: Tile, offset: Array, share: Array) -> _Sum:
+        """Add what the parts of `tile` hold for its token number `offset`."""
+        config = self.config
+        first_worker = lax.div(tile.first_unit, share)
+        num_parts = lax.div(tile.end_unit - 1, share) - first_worker + 1
+        num_parts = jnp.where(offset < tile.num_tokens, num_parts, 0)
+        # Loads are issued together, as many as a tile has parts when the tiles are alike.
+        fewest_tiles = -(-self._num_tokens // config.tile_tokens)
+        in_flight = min(config.workers // fewest_tiles + 2, _MAX_IN_FLIGHT)
+
+        def add_some(step: Array, state: _Sum) -> _Sum:
+            parts = []
+            for number in (step * in_flight + i for i in range(in_flight)):
+                slot = jnp.where(
+                    number == 0, tile.slot, (first_worker + number) * config.tile_tokens
+                )
+                rows, start = self._locate(slot + offset, number < num_parts)
+                log_total = jnp.where(rows < 0, -jnp.inf, ops.gather(self.log_total, rows, _LAYOUT))
+                result = ops.gather(self.partial, rows, _LAYOUT, start=start, width=_VECTOR)
+                parts.append((log_total, result))
+            peak = state.peak
+            for log_total, _ in parts:
+                peak = jnp.maximum(peak, log_total)
+            decay = jnp.exp2(state.peak - peak)
+            total, weighted = (
+                state.total * decay,
+                state.weighted * ops.spread(decay, _VECTOR, _LAYOUT),
+            )
+            for log_total, result in parts:
+                weight = jnp.exp2(log_total - peak)
+                total += weight
+                weighted += result * ops.spread(weight, _VECTOR, _LAYOUT)
+            return _Sum(peak, total, weighted)
+
+        steps = lax.div(num_parts + in_flight - 1, jnp.int32(in_flight))
+        return lax.fori_loop(jnp.int32(0), steps, add_some, state)

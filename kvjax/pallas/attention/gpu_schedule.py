@@ -1,0 +1,203 @@
+"""Dividing a ragged batch evenly between the GPU's thread blocks.
+
+Every tile of queries costs one *unit* to set up and one for each block of keys. The units of all
+tiles lie end to end, and each worker takes an equal share, whatever the sequences' lengths. A tile
+that crosses from one share into the next is computed in *parts*, which a second kernel merges.
+
+Nothing here depends on the layer, so XLA computes it once for all of a step's layers.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kvjax.pallas.attention.gpu_config import Config
+from kvjax.pallas.ragged import AttentionOptions, RaggedBatch, find_segments
+
+_MIN_SHARE = 3
+"""Units. Smaller parts would cost more to merge than they save."""
+_MIN_SHARED_BLOCKS = 2
+"""A shorter prefix costs more to merge than to read again."""
+
+
+class Tile(NamedTuple):
+    """A row of the tile table."""
+
+    token: Array
+    """The first of its tokens."""
+    num_tokens: Array
+    row: Array
+    """Of the page table."""
+    position: Array
+    """The last key that the first token may see."""
+    first_key: Array
+    """Where its first block starts."""
+    end_key: Array
+    kv_len: Array
+    """Of its sequence. 0 for padding, and for the tiles of a shared prefix."""
+    first_unit: Array
+    end_unit: Array
+    slot: Array
+    """Where its first part goes among the partial results, or -1 if it gives the output itself."""
+
+
+class Worker(NamedTuple):
+    """A row of the worker table. Worker `w`'s share starts at unit `w * share`."""
+
+    first_tile: Array
+    end_tile: Array
+    share: Array
+
+
+class Part(NamedTuple):
+    """What one worker does of one tile."""
+
+    tile: Tile
+    first_key: Array
+    num_blocks: Array
+    blocks_before: Array
+    """In the worker's earlier parts."""
+    slot: Array
+    """Where its result goes among the partial results, or -1 for the output."""
+    has_sinks: Array
+    """True for exactly one of the parts that a token is in."""
+
+
+Row = TypeVar("Row", Tile, Worker)
+
+
+def read_row(kind: type[Row], table: Any, index: Any) -> Row:
+    return kind(*(table[index, column] for column in range(len(kind._fields))))
+
+
+def for_each_part(config: Config, workers: Any, tiles: Any, run: Callable[[Part], None]) -> Array:
+    """Within the kernel, call `run` on each of this worker's parts. Returns their blocks."""
+    index = lax.axis_index("worker")
+    worker = read_row(Worker, workers, index)
+    begin = index * worker.share
+
+    def run_part(number: Array, count: Array) -> Array:
+        tile = read_row(Tile, tiles, number)
+        is_first = tile.first_unit >= begin
+        first_block = jnp.maximum(begin - tile.first_unit - 1, 0)
+        end_block = jnp.minimum(begin + worker.share, tile.end_unit) - tile.first_unit - 1
+        num_blocks = jnp.maximum(end_block - first_block, 0)
+        first_key = tile.first_key + first_block * config.block
+        slot = jnp.where(is_first, tile.slot, index * config.tile_tokens)
+        run(Part(tile, first_key, num_blocks, count, slot, is_first & (tile.kv_len > 0)))
+        return count + num_blocks
+
+    return lax.fori_loop(worker.first_tile, worker.end_tile, run_part, jnp.int32(0))
+
+
+def num_shared_tiles(config: Config, num_tokens: int) -> int:
+    """Tiles that attend many sequences' tokens to their common prefix. They come first."""
+    return -(-num_tokens // config.tile_tokens) if config.shares_prefix else 0
+
+
+def num_slots(config: Config, num_tokens: int) -> int:
+    """Tokens' worth of partial results.
+
+    Only a worker's first tile can be a later part, which goes to slot `worker * tile_tokens`.
+    First parts follow: one for each worker's last tile, or with a shared prefix, two a token.
+    """
+    later = config.workers * config.tile_tokens
+    return later + (2 * num_tokens if config.shares_prefix else later)
+
+
+def schedule(
+    config: Config, num_tokens: int, batch: RaggedBatch, options: AttentionOptions
+) -> tuple[Array, Array]:
+    """The int32 tables of `Worker`s and of `Tile`s."""
+    tiles = _query_tiles(config, num_tokens, batch, options)
+    if config.shares_prefix:
+        tiles = _split_off_prefix(config, num_tokens, batch, tiles)
+    blocks = _ceil_div(tiles.end_key - tiles.first_key, config.block)
+    units = jnp.where(tiles.num_tokens > 0, 1 + blocks, 0)
+    end_unit = _running_total(units)
+    first_unit = end_unit - units
+    share = jnp.maximum(_ceil_div(end_unit[-1], config.workers), _MIN_SHARE)
+
+    owner = lax.div(first_unit, share)
+    is_split = end_unit > (owner + 1) * share
+    if config.shares_prefix:
+        has_prefix = (tiles.num_tokens[0] > 0) & (tiles.end_key > 0)
+        slot = jnp.where(is_split | has_prefix, tiles.slot, -1)
+    else:
+        slot = jnp.where(is_split, (config.workers + owner) * config.tile_tokens, -1)
+    tiles = tiles._replace(first_unit=first_unit, end_unit=end_unit, slot=slot)
+
+    begin = jnp.arange(config.workers, dtype=jnp.int32)[:, None] * share
+    end = jnp.minimum(begin + share, end_unit[-1])
+    first_tile = (end_unit <= begin).sum(axis=1, dtype=jnp.int32)
+    end_tile = (first_unit < end).sum(axis=1, dtype=jnp.int32)
+    return _table(Worker(first_tile, end_tile, share)), _table(tiles)
+
+
+def _query_tiles(
+    config: Config, num_tokens: int, batch: RaggedBatch, options: AttentionOptions
+) -> Tile:
+    """Each sequence's tiles, then tiles without keys for the padding, then empty ones."""
+    starts, last_sequence = batch.query_start_loc, len(batch.rows) - 1
+    if batch.max_query_len == 1:
+        token = sequence = jnp.arange(num_tokens, dtype=jnp.int32)
+        count = remaining = jnp.ones_like(token)
+    else:
+        size = config.tile_tokens
+        ends = jnp.append(starts[1:], jnp.int32(num_tokens))
+        most = min(num_tokens // size + len(starts), num_tokens)
+        sequence, number, used = find_segments(_ceil_div(ends - starts, size), most)
+        token = starts[sequence] + number * size
+        remaining = ends[sequence] - token
+        count = jnp.where(used, jnp.minimum(remaining, size), 0)
+    real = token < starts[-1]
+    sequence = jnp.minimum(sequence, last_sequence)
+    capacity = batch.table.shape[1] * config.page_size
+    kv_len = jnp.where(real, jnp.clip(batch.kv_lens[sequence], 0, capacity), 0)
+    position = kv_len - remaining if options.causal else kv_len
+    first_key = _round_down(options.first_visible(jnp.maximum(position, 0)), config.piece)
+    end_key = jnp.clip(position + count, 0, kv_len)
+    row = jnp.clip(batch.rows[sequence], 0, len(batch.table) - 1)
+    unset = jnp.zeros_like(token)
+    return Tile(token, count, row, position, first_key, end_key, kv_len, unset, unset, unset)
+
+
+def _split_off_prefix(config: Config, num_tokens: int, batch: RaggedBatch, own: Tile) -> Tile:
+    """Start the decode tiles after the shared prefix, and put the prefix's tiles before them."""
+    assert batch.shared_len is not None
+    num_real = batch.query_start_loc[-1]
+    real = own.token < num_real
+    length = jnp.min(jnp.where(real, jnp.minimum(own.end_key, batch.shared_len), 2**31 - 1))
+    worthwhile = (num_real > 1) & (length >= _MIN_SHARED_BLOCKS * config.block)
+    length = jnp.where(worthwhile, _round_down(length, config.piece), 0)
+
+    first_slot = config.workers * config.tile_tokens
+    own = own._replace(first_key=jnp.where(real, length, 0), slot=first_slot + own.token)
+    token = jnp.arange(num_shared_tiles(config, num_tokens), dtype=jnp.int32) * config.tile_tokens
+    count = jnp.where(worthwhile, jnp.clip(num_real - token, 0, config.tile_tokens), 0)
+    zero, end = token * 0, token * 0 + length
+    slot = first_slot + num_tokens + token
+    shared = Tile(token, count, zero + own.row[0], end, zero, end, zero, zero, zero, slot)
+    return Tile(*map(jnp.concatenate, zip(shared, own, strict=True)))
+
+
+def _running_total(counts: Array) -> Array:
+    if len(counts) > 2048:
+        return jnp.cumsum(counts, dtype=jnp.int32)
+    # One fused kernel, where `cumsum` is several.
+    index = jnp.arange(len(counts))
+    return jnp.where(index <= index[:, None], counts, 0).sum(axis=1, dtype=jnp.int32)
+
+
+def _table(columns: tuple[Array, ...]) -> Array:
+    return jnp.stack(jnp.broadcast_arrays(*columns), axis=1).astype(jnp.int32)
+
+
+def _ceil_div(value: Array, divisor: int) -> Array:
+    return (value + divisor - 1) // divisor
+
+
+def _round_down(value: Array, multiple: int) -> Array:
+    return value // multiple * multiple

@@ -1,0 +1,235 @@
+"""What the Mosaic GPU kernels share: the launcher, register layouts and indexed memory access.
+
+Pallas's Mosaic GPU back end addresses global memory only by slices. `gather` and `scatter` add
+predicated access by row, which is all that the index, write and merge kernels are made of.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.experimental.mosaic.gpu as mgpu
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental.mosaic.gpu import utils as mgpu_utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm, vector
+
+from kvjax.errors import UnsupportedError
+from kvjax.pallas.compat import GPU_READ_ONLY
+from kvjax.pallas.pages import KVPages
+
+Ref = Any
+Layout = Any
+
+THREADS = 128
+"""In a warpgroup, which is what Pallas calls one thread."""
+WARPS = 4
+SCALAR = plgpu.Layout.WG_SPLAT(())
+INPUT = plgpu.RefType(**GPU_READ_ONLY)
+
+
+def unsupported_pages(pages: KVPages) -> str | None:
+    if pages.layout not in ("split", "latent"):
+        return f"the pages have the TPU's {pages.layout!r} layout"
+    if pages.buffers[0].dtype != pages.dtype:
+        return f"the pages hold {pages.dtype} numbers as {pages.buffers[0].dtype}"
+    return None
+
+
+def launch(
+    body: Callable[..., None],
+    inputs: Sequence[Any],
+    *,
+    name: str,
+    grid: dict[str, int],
+    interpret: bool,
+    updated: Sequence[Array] = (),
+    outputs: Sequence[jax.ShapeDtypeStruct] = (),
+    scratch: Sequence[Any] = (),
+    warpgroups: int = 1,
+    approx_math: bool = False,
+) -> tuple[Array, ...]:
+    """Run `body(*inputs, *updated, *outputs, *scratch)`; return `updated`, in place, and `outputs`.
+
+    The last axis of `grid` varies fastest. Bodies place their own barriers.
+    """
+    if interpret:
+        raise UnsupportedError(
+            f"The GPU kernel {name} contains PTX, which Pallas's interpreter cannot run. "
+            "Use backend='xla' on machines without a Hopper card."
+        )
+    refs = [jax.new_ref(array) for array in updated]
+    threads = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
+    kernel: Any = plgpu.kernel
+    results = kernel(
+        body,
+        out_type=tuple(outputs),
+        scratch_types=tuple(scratch),
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        kernel_name=f"kvjax_{name}",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            approx_math=approx_math,
+            unsafe_no_auto_barriers=True,
+            # A kernel that lays out shared memory itself wants all of it.
+            reduction_scratch_bytes=0 if scratch else 4 * THREADS,
+        ),
+        **threads,
+    )(*inputs, *refs)
+    return (*map(jax.freeze, refs), *results)
+
+
+@functools.cache
+def row_layout(lanes: int, elements: int) -> Layout:
+    """A matrix whose rows are each spread over `lanes` threads, `elements` adjacent ones each."""
+    rows, width = THREADS // lanes, lanes * elements
+    tiling = plgpu.Tiling(((rows, width), (rows // WARPS, width), (elements,)))
+    layout = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+
+
+def row_numbers(size: int, layout: Layout) -> Array:
+    """`arange(size)`, held by the threads that hold the rows of a matrix in `layout`."""
+    return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout.reduce(1))
+
+
+def column_numbers(shape: tuple[int, ...], layout: Layout) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=layout)
+
+
+def full(shape: tuple[int, ...], value: Any, layout: Layout) -> Array:
+    """A float32 matrix in `layout`, or one number for each of its rows."""
+    filled = jnp.full(shape, value, jnp.float32)
+    return plgpu.layout_cast(filled, layout if len(shape) == 2 else layout.reduce(1))
+
+
+def spread(by_row: Array, width: int, layout: Layout) -> Array:
+    """Repeat each row's number `width` times."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(by_row, (len(by_row), width), (0,)), layout)
+
+
+def load(ref: Ref, layout: Layout) -> Array:
+    """All of a matrix in shared memory."""
+    return plgpu.layout_cast(ref[...], layout)
+
+
+def saturate(values: Array, dtype: Any) -> Array:
+    """Convert float32 to fp8. Unlike XLA's cast, the card's stops at the largest finite number."""
+    return values.astype(dtype)
+
+
+def gather(
+    ref: Ref, rows: Array, layout: Layout, *, start: Any = 0, width: int | None = None
+) -> Array:
+    """`ref[rows, start : start + width]`, or `ref[rows, start]` without a width.
+
+    `ref` is in global memory and has one or two axes. `start` is a scalar or one per row. Rows
+    that are out of range, negative ones included, give zeros and cost no memory traffic.
+    """
+    shape = rows.shape if width is None else (*rows.shape, width)
+    by_row = layout.reduce(1)
+    result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=by_row if width is None else layout)
+
+    @plgpu.inline_mgpu(arg_types=(INPUT, by_row, by_row), return_type=result)
+    def read(_: Any, memory: Any, rows: Any, start: Any) -> Any:
+        addresses = element_addresses(memory, rows, start, shape, layout)
+        vector_type = ir.VectorType.get(addresses.registers.flat[0].type.shape, _element(memory))
+        registers = np.empty_like(addresses.registers)
+        for index, address in np.ndenumerate(addresses.registers):
+            registers[index] = _load(first_element(address), vector_type)
+        signed = mgpu_utils.is_signed(ref.dtype)
+        return mgpu.FragmentedArray(
+            _registers=registers, _layout=addresses.layout, _is_signed=signed
+        )
+
+    return read(ref, rows, rows * 0 + start)
+
+
+def scatter(ref: Ref, rows: Array, values: Array, layout: Layout, *, start: Any = 0) -> None:
+    """The reverse of `gather`. Rows that are out of range are dropped."""
+    by_row, shape = layout.reduce(1), values.shape
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.RefType(), by_row, by_row, layout if len(shape) == 2 else by_row)
+    )
+    def write(_: Any, memory: Any, rows: Any, start: Any, values: Any) -> None:
+        addresses = element_addresses(memory, rows, start, shape, layout)
+        for address, value in zip(addresses.registers.flat, values.registers.flat, strict=True):
+            _store(first_element(address), value)
+
+    write(ref, rows, rows * 0 + start, values)
+
+
+def ptx(code: str, constraints: str = "", *operands: Any, result: Any = None) -> Any:
+    """Emit PTX that the compiler keeps in its place."""
+    result = result or ir.Type.parse("!llvm.void")
+    return llvm.inline_asm(result, list(operands), code, constraints, has_side_effects=True)
+
+
+def int_type(bits: int) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def _element(memory: Any) -> Any:
+    return ir.MemRefType(memory.type).element_type
+
+
+def first_element(register: Any) -> Any:
+    return vector.extract(register, [], ir.DenseI64ArrayAttr.get([0]))
+
+
+def element_addresses(
+    memory: Any, rows: Any, start: Any, shape: tuple[int, ...], layout: Layout
+) -> Any:
+    """Each element's address, in 64 bits as pools outgrow 32. Negative for rows out of range."""
+    num_rows, stride, *_ = (*ir.MemRefType(memory.type).shape, 1)
+    size, i64 = mgpu.bytewidth(_element(memory)), int_type(64)
+    rows, start = (part.astype(i64, is_signed=True) for part in (rows, start))
+    base = llvm.ptrtoint(i64, mgpu_utils.memref_ptr(memory))
+    addresses = (rows * stride + start) * size + base
+    addresses = ((rows >= 0) & (rows < num_rows)).select(addresses, rows * 0 - 2**62)
+    if len(shape) == 1:
+        return addresses
+    tiled = layout.to_mgpu()
+    columns = mgpu.FragmentedArray.broadcasted_iota(i64, shape, 1, tiled, is_signed=True)
+    return addresses.broadcast_in_dim(shape, (0,), tiled) + columns * size
+
+
+def _access(words: int, first: int) -> tuple[str, str]:
+    """The PTX suffix and register list for moving `words` 32-bit operands."""
+    registers = ", ".join(f"${first + word}" for word in range(words))
+    return (f".v{words}.b32" if words > 1 else ".b32"), f"{{{registers}}}"
+
+
+def _load(address: Any, vector_type: Any) -> Any:
+    words, i32 = mgpu.bitwidth(vector_type) // 32, int_type(32)
+    suffix, registers = _access(words, 0)
+    zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(words))
+    loaded = ptx(
+        f"{{ .reg .pred p; setp.ge.s64 p, ${words}, 0; {zeros}"
+        f"@p ld.global{suffix} {registers}, [${words}]; }}",
+        "=r," * words + "l",
+        address,
+        result=llvm.StructType.get_literal([i32] * words) if words > 1 else i32,
+    )
+    parts = [llvm.extractvalue(i32, loaded, [i]) for i in range(words)] if words > 1 else [loaded]
+    return vector.bitcast(
+        vector_type, vector.from_elements(ir.VectorType.get((words,), i32), parts)
+    )
+
+
+def _store(address: Any, value: Any) -> None:
+    words, i32 = mgpu.bitwidth(value.type) // 32, int_type(32)
+    suffix, registers = _access(words, 1)
+    packed = mgpu_utils.bitcast(value, ir.VectorType.get((words,), i32))
+    ptx(
+        f"{{ .reg .pred p; setp.ge.s64 p, $0, 0; @p st.global{suffix} [$0], {registers}; }}",
+        "l" + ",r" * words,
+        address,
+        *(llvm.extractelement(packed, mgpu.c(word, i32)) for word in range(words)),
+    )

@@ -1,0 +1,268 @@
+"""Runs the Mosaic GPU kernels' bodies in NumPy, with a Python thread for each warpgroup.
+
+Pallas's interpreter cannot run the PTX in `gpu_ops` and `gpu_sync`, so this replaces those
+primitives, and the Pallas calls beside them. It checks indexing, masking, scheduling and the use of
+barriers; it knows nothing of register layouts, and its copies and products finish at once.
+"""
+
+import collections
+import contextlib
+import functools
+import importlib
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import jax
+import ml_dtypes
+import numpy as np
+
+from kvjax.pallas import gpu_ops, gpu_sync, ragged
+from kvjax.pallas.attention import gpu_config
+
+_BODIES = [
+    "last_loc.gpu",
+    "cache_indices.gpu",
+    "kv_write.gpu",
+    *(f"attention.gpu_{name}" for name in ("kernel", "consumer", "schedule", "merge")),
+]
+_DEADLOCK_SECONDS = 60
+_local = threading.local()
+
+
+@contextlib.contextmanager
+def simulated_gpu(multiprocessors=12):
+    """Within this, `backend="gpu", interpret=True` works. Fetch the results before leaving."""
+    with (
+        mock.patch.object(gpu_ops, "launch", _launch),
+        mock.patch.object(gpu_config, "_multiprocessors", return_value=multiprocessors),
+        mock.patch.object(gpu_sync, "tiled_buffer", jax.ShapeDtypeStruct),
+        mock.patch.object(gpu_sync, "barrier_buffer", return_value=None),
+    ):
+        yield
+
+
+def _launch(body, inputs, *, grid, updated=(), outputs=(), scratch=(), warpgroups=1, **_):
+    def run(inputs, updated):
+        results = [*map(np.array, updated), *map(_uninitialized, outputs)]
+        with _numpy_primitives(), ThreadPoolExecutor(warpgroups) as pool:
+            for index in itertools.product(*map(range, grid.values())):
+                buffers = jax.tree.map(_uninitialized, list(scratch))
+                refs = jax.tree.map(_Ref, [*inputs, *results, *buffers])
+                axes = dict(zip(grid, index, strict=True))
+                one = functools.partial(_run_warpgroup, body, refs, _Block(warpgroups), axes)
+                list((pool.map if warpgroups > 1 else map)(one, range(warpgroups)))
+        return results
+
+    def callback(*arrays):
+        return run(*jax.tree.map(np.asarray, arrays))
+
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*updated, *outputs)]
+    return tuple(jax.pure_callback(callback, types, list(inputs), list(updated)))
+
+
+def _run_warpgroup(body, refs, block, axes, warpgroup):
+    _local.block, _local.axes = block, {**axes, "warpgroup": warpgroup}
+    try:
+        with np.errstate(all="ignore"):
+            body(*refs)
+    except BaseException as error:
+        block.fail(error)
+        raise
+
+
+def _uninitialized(kind):
+    return np.full(kind.shape, -12345 if kind.dtype == np.int32 else np.nan).astype(kind.dtype)
+
+
+class _Ref:
+    def __init__(self, array):
+        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+
+    @property
+    def at(self):
+        return _Views(self.array)
+
+    def transpose(self, axes):
+        return _Ref(self.array.transpose(axes))
+
+    def __getitem__(self, index):
+        for part in index if isinstance(index, tuple) else (index,):
+            assert part is ... or isinstance(part, slice) or np.all(part >= 0)
+        return self.array[index].copy()
+
+    def __setitem__(self, index, value):
+        self.array[index] = value
+
+
+class _Views:
+    def __init__(self, array):
+        self._array = array
+
+    def __getitem__(self, index):
+        return _Ref(self._array[index])
+
+
+class _Block:
+    """One thread block's barriers."""
+
+    def __init__(self, warpgroups):
+        self._changed, self._error, self._warpgroups = threading.Condition(), None, warpgroups
+        self._expected, self._arrived = {}, collections.Counter()
+
+    def fail(self, error):
+        with self._changed:
+            self._error = error
+            self._changed.notify_all()
+
+    def init(self, index, arrivals):
+        self._expected[index] = arrivals
+
+    def arrive(self, index):
+        """Returns the phase arrived in."""
+        with self._changed:
+            phase = self._phase(index)
+            self._arrived[index] += gpu_ops.WARPS
+            self._changed.notify_all()
+            return phase
+
+    def wait(self, index, parity):
+        with self._changed:
+            passed = self._changed.wait_for(
+                lambda: self._error or self._phase(index) % 2 != parity, _DEADLOCK_SECONDS
+            )
+        if self._error:
+            raise self._error
+        assert passed, f"Deadlock at barrier {index}."
+
+    def meet(self, name, warpgroups=None):
+        self.init(name, gpu_ops.WARPS * (warpgroups or self._warpgroups))
+        self.wait(name, self.arrive(name) % 2)
+
+    def _phase(self, index):
+        return self._arrived[index] // self._expected[index]
+
+
+def _indices(ref, rows, start, width):
+    matrix = ref.array.reshape(ref.shape[0], -1)
+    real = (rows >= 0) & (rows < len(matrix))
+    columns = (rows * 0 + start)[real, None] + np.arange(width or 1)
+    assert np.all(columns >= 0)
+    return matrix, real, (rows[real, None], columns)
+
+
+def _gather(ref, rows, layout, *, start=0, width=None):
+    matrix, real, index = _indices(ref, rows, start, width)
+    values = np.zeros((len(rows), width or 1), ref.dtype)
+    values[real] = matrix[index]
+    return values if width else values[:, 0]
+
+
+def _scatter(ref, rows, values, layout, *, start=0):
+    assert values.dtype == ref.dtype or ref.dtype.itemsize == 4
+    values = values.reshape(len(rows), -1)
+    matrix, real, index = _indices(ref, rows, start, values.shape[1])
+    matrix[index] = values[real]
+
+
+def _copy_pieces(pool, buffer, barriers, target, rows):
+    stage, barrier, column, _ = target
+    _, block_rows, width = buffer.shape
+    firsts = np.stack(rows, axis=1).ravel()
+    assert np.all(firsts % gpu_sync.TILE_ROWS == 0)
+    rows = (firsts[:, None] + np.arange(block_rows // len(firsts))).ravel()
+    buffer[stage] = _gather(pool, rows, None, start=column, width=width)
+    _local.block.arrive(barrier)
+
+
+def _copy_rows(pool, block, barriers, barrier, column, rows):
+    block[...] = _gather(pool, rows, None, start=column, width=block.shape[1])
+    _local.block.arrive(barrier)
+
+
+def _fori_loop(begin, end, body, carry):
+    for index in range(begin, end):
+        carry = body(np.int32(index), carry)
+    return carry
+
+
+def _wgmma(total, left, right):
+    left = left.array if isinstance(left, _Ref) else left
+    assert left.dtype == right.dtype
+    total.array += left.astype(np.float32) @ right.array.astype(np.float32)
+
+
+def _where(condition, yes, no):
+    """Unlike NumPy's, a Python number never widens bfloat16."""
+    keeps_type = isinstance(yes, np.ndarray) and yes.dtype == ml_dtypes.bfloat16
+    return np.where(condition, yes, yes.dtype.type(no) if keeps_type else no)
+
+
+def _nothing(*args, **kwargs):
+    pass
+
+
+_JNP = SimpleNamespace(**{**vars(np), "where": _where, "finfo": ml_dtypes.finfo})
+_LAX = SimpleNamespace(
+    axis_index=lambda name: np.int32(_local.axes[name]),
+    fori_loop=_fori_loop,
+    cond=lambda condition, yes, no: yes() if condition else no(),
+    div=lambda a, b: (a - np.fmod(a, b)) // b,
+    rem=np.fmod,
+    bitcast_convert_type=lambda values, dtype: values.view(dtype),
+    shift_right_logical=lambda bits, count: bits.astype(np.uint32) >> count.astype(np.uint32),
+)
+_NAMESPACES = {
+    "jnp": _JNP,
+    "lax": _LAX,
+    "pl": SimpleNamespace(
+        ds=lambda start, size: slice(start, start + size),
+        when=lambda condition: lambda body: body() if condition else None,
+        run_scoped=lambda body, *refs: body(*refs),
+    ),
+    "plgpu": SimpleNamespace(
+        ACC=lambda shape, dtype: _Ref(np.zeros(shape, dtype)),
+        wgmma=_wgmma,
+        wgmma_accumulator_load=lambda ref, wait_n: ref[...],
+        set_max_registers=_nothing,
+    ),
+}
+_OPS = {
+    "row_numbers": lambda size, layout: np.arange(size, dtype=np.int32),
+    "column_numbers": lambda shape, layout: np.indices(shape, np.int32)[1],
+    "full": lambda shape, value, layout: np.full(shape, value, np.float32),
+    "spread": lambda by_row, width, layout: np.repeat(by_row[:, None], width, axis=1),
+    "load": lambda ref, layout: ref[...],
+    "gather": _gather,
+    "scatter": _scatter,
+    "saturate": lambda values, dtype: np.clip(
+        values, -float(ml_dtypes.finfo(dtype).max), float(ml_dtypes.finfo(dtype).max)
+    ).astype(dtype),
+}
+_SYNC = {
+    "init_barrier": lambda _, index, arrivals: _local.block.init(index, arrivals),
+    "wait": lambda _, index, parity: _local.block.wait(index, parity),
+    "arrive": lambda _, index: _local.block.arrive(index),
+    "copy_pieces": _copy_pieces,
+    "copy_rows": _copy_rows,
+    "warp_index": lambda: np.arange(gpu_ops.WARPS),
+    "fence_stores": _nothing,
+    "sync_warpgroup": _nothing,
+    "sync_block": lambda: _local.block.meet("block"),
+    "sync_consumers": lambda: _local.block.meet("consumers", 2),
+}
+
+
+@contextlib.contextmanager
+def _numpy_primitives():
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(gpu_ops, **_OPS))
+        stack.enter_context(mock.patch.multiple(gpu_sync, **_SYNC, jnp=_JNP, lax=_LAX))
+        stack.enter_context(mock.patch.multiple(ragged, jnp=_JNP, jax=SimpleNamespace(lax=_LAX)))
+        for name in _BODIES:
+            module = importlib.import_module(f"kvjax.pallas.{name}")
+            used = {key: value for key, value in _NAMESPACES.items() if hasattr(module, key)}
+            stack.enter_context(mock.patch.multiple(module, **used))
+        yield
