@@ -1,0 +1,75 @@
+"""What is timed."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.gpu.attention import AttentionCase
+from benchmarks.gpu.writes import CacheIndicesCase, LastLocCase, WriteCase
+
+_HEADS = ((32, 8, 128), (28, 4, 128), (64, 8, 64), (16, 8, 256))
+_FP8_MIN_BYTES = 256e6
+
+
+def _decode(count: int, length: int) -> tuple[tuple[int, int], ...]:
+    return ((1, length),) * count
+
+
+def _decode_cases() -> list[AttentionCase]:
+    batches = {
+        f"{count} x {size}k": _decode(count, size * 1024)
+        for count, size in ((1, 32), (8, 16), (64, 4), (256, 1))
+    }
+    if path := os.environ.get("KVJAX_TRACE"):
+        lengths = [json.loads(line)["input_length"] for line in Path(path).read_text().splitlines()]
+        drawn = np.random.default_rng(0).choice(lengths, 128, replace=False)
+        batches["128 traced"] = tuple((1, int(length)) for length in drawn)
+    cases = [
+        AttentionCase(
+            "decode", f"{name}, {'/'.join(map(str, heads))}, page {page}", seqs, heads, page
+        )
+        for name, seqs in batches.items()
+        for heads in _HEADS
+        for page in (16, 64)
+    ]
+    return [dataclasses.replace(case, fp8=case.bytes_read >= _FP8_MIN_BYTES) for case in cases]
+
+
+def all_cases() -> list[Any]:
+    typical, prefill = _decode(64, 4096), ((2048, 2048),) * 4
+    gpt_oss = {"heads": (64, 8, 64), "sinks": True}
+    return [
+        *_decode_cases(),
+        AttentionCase("shared", "64 x (8k shared + 256)", _decode(64, 8448), shared_len=8192),
+        AttentionCase("prefill", "4 x 2,048", prefill, fp8=True),
+        AttentionCase("prefill", "512 over 16k", ((512, 16384 + 512),)),
+        AttentionCase(
+            "prefill",
+            "mixed: 1,024 over 3k, 512, 62 x 4k decode",
+            ((1024, 4096), (512, 512), *typical[:62]),
+        ),
+        AttentionCase("prefill", "4 x 2,048, 64/8/64", prefill, (64, 8, 64)),
+        AttentionCase("prefill", "4 x 2,048, 16/8/256", prefill, (16, 8, 256)),
+        AttentionCase("prefill", "4,096 over 28k", ((4096, 32768),)),
+        AttentionCase("options", "window 1k of 64 x 4k", typical, window=1024),
+        AttentionCase("options", "window 1k of 64 x 32k", _decode(64, 32768), window=1024),
+        AttentionCase("options", "soft cap, 64 x 4k", typical, soft_cap=50.0),
+        AttentionCase("options", "sinks, 64 x 4k, 64/8/64", typical, **gpt_oss),
+        AttentionCase("mla", "64 x 4k, 16 heads", typical, (16, 1, 576), 64, latent=True),
+        AttentionCase("mla", "64 x 4k, 128 heads", typical, (128, 1, 576), 64, latent=True),
+        AttentionCase("options", "page 1, 64 x 4k", typical, page_size=1),
+        AttentionCase("options", "page 1, prefill 4 x 2,048", prefill, page_size=1),
+        AttentionCase(
+            "fallback", "prefill 4 x 2,048, 32/8/96", prefill, (32, 8, 96), backend="xla"
+        ),
+        AttentionCase("fallback", "64 x 4k, 32/8/96", typical, (32, 8, 96), backend="xla"),
+        WriteCase("write", "8,192 tokens", 8192),
+        WriteCase("write", "8,192 tokens to fp8", 8192, fp8=True),
+        CacheIndicesCase("index", "write_cache_indices, up to 2,048 + 512", 2048, 512),
+        CacheIndicesCase("index", "write_cache_indices, up to 64 + 16", 64, 16),
+        LastLocCase("index", "get_last_loc"),
+    ]
