@@ -102,7 +102,10 @@ class Sizer:
 
     @functools.cached_property
     def _typical_len(self) -> int:
-        default = max(1, min(TYPICAL_LEN, self.context_len // 4))
+        # Where states dwarf KV, room for longer requests is cheap: a quarter as much again.
+        state_bytes = self._states_per_request * self._bytes("state")
+        cheap = min(self.context_len, state_bytes // 4 // max(1, self._bytes("full")))
+        default = max(1, min(TYPICAL_LEN, self.context_len // 4), cheap * self._has("full"))
         return self._round_up(self.options.request_len or default)
 
     @functools.cached_property

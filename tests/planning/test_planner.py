@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvjax.errors import InvalidArgumentError, PlanError, UnsupportedError
-from kvjax.planning import MHA, MLA, LayerSpec, ModelSpec, plan
+from kvjax.planning import MHA, MLA, LayerSpec, ModelSpec, RecurrentState, StateTensor, plan
 from kvjax.planning.limits import MAX_INDEX
 from kvjax.planning.report import itemize, requests_that_fit
 from kvjax.planning.sizes import parse_bytes
@@ -166,6 +166,12 @@ def test_states_cover_the_requests_and_leave_room_for_reuse():
     assert capacity(plan(spec, **options, reuse=False, disaggregated_decode=True))["state"] == 6
     # Three for each running request, and one for each other request of 256 tokens that is cached.
     assert capacity(plan(spec, **options))["state"] == 2 * 3 + 8
+
+
+def test_tokens_are_not_rationed_beside_large_states():
+    large = LayerSpec(state=RecurrentState((), StateTensor((1024, 1024), "float32")))
+    result = plan(model(large, FULL), "1GiB")
+    assert requests_that_fit(result, result.context_len) == result.max_running_requests > 80
 
 
 def test_too_few_states_lower_the_requests_and_say_so(caplog):
