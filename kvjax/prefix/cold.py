@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kvjax.prefix.hashes import chain, root_digest
+from kvjax.prefix.hashes import node_digests
 from kvjax.prefix.nodes import NO_PAGES, Node, PrefixKey
 from kvjax.prefix.radix import RadixTree
 
@@ -141,19 +141,15 @@ class ColdNodes:
         return node.parent
 
     def digests(self, node: Node) -> list[bytes]:
-        """The chained hash of each of the node's columns. A root's one starts the chain."""
+        """`node_digests`, computed when first asked for."""
         unknown = []
         for ancestor in node.ancestry():
             if ancestor.host.digests is not None:
                 break
             unknown.append(ancestor)
-        size = self.tree.page_bytes
         for each in reversed(unknown):
-            if each.parent is None:
-                each.host.digests = [root_digest(each.edge)]
-            else:
-                prior = self.digests(each.parent)[-1]
-                each.host.digests = chain(prior, each.key, size, {0: each.edge[size:]})
+            prior = self.digests(each.parent)[-1] if each.parent else b""
+            each.host.digests = node_digests(each, prior, self.tree.page_bytes)
         assert node.host.digests is not None
         return node.host.digests
 

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Mapping
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.prefix.nodes import Node
 from kvjax.prefix.tokens import Ints, as_int32
 
 DIGEST_BYTES = 32
@@ -21,14 +22,21 @@ def get_hash_str(token_ids: Ints, prior_hash: str | None = None) -> str:
 
 
 def chain(
-    prior: bytes, data: bytes | bytearray, page_bytes: int, marks: Mapping[int, bytes]
+    prior: bytes, data: bytearray | memoryview, page_bytes: int, marks: Mapping[int, bytes]
 ) -> list[bytes]:
     """A digest for each page of `data`. `marks` holds what else some pages depend on, by index."""
     digests = []
     for index, start in enumerate(range(0, len(data), page_bytes)):
-        prior = _link(prior, data[start : start + page_bytes] + marks.get(index, b""))
+        prior = _link(prior, bytes(data[start : start + page_bytes]) + marks.get(index, b""))
         digests.append(prior)
     return digests
+
+
+def node_digests(node: Node, prior: bytes, page_bytes: int) -> list[bytes]:
+    """A digest for each of the node's columns. A root has one, which starts the chain."""
+    if node.parent is None:
+        return [root_digest(node.edge)]
+    return chain(prior, node.key, page_bytes, {0: node.edge[page_bytes:]})
 
 
 def root_digest(namespace: bytes) -> bytes:

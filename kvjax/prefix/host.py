@@ -1,5 +1,6 @@
 """Which host pages hold which columns of the tree, and which of them go first. Moves no bytes."""
 
+import abc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,13 @@ from kvjax.prefix.survey import Prefix
 # device would make again before evicting; the ends of prefixes that it has lost; copies that it
 # would not make again; the middles of prefixes.
 _SPARE, _REPEATABLE, _LAST_COPY, _SECOND_COPY, _INNER = range(5)
+
+
+class HostWatcher(abc.ABC):
+    """An observer of the tree that also wants to know about the host."""
+
+    @abc.abstractmethod
+    def host_changed(self, node: Node, t: int, offsets: np.ndarray, is_stored: bool) -> None: ...
 
 
 class HostIndex:
@@ -136,6 +144,7 @@ class HostIndex:
             have[offsets[is_new]] = pages[is_new]
             self.ledgers[t].cache(pages[is_new])
             self._requeue(node)
+            self._announce(node, t, offsets[is_new], True)
 
     def insert(self, prefix: Prefix, t: int, columns: np.ndarray, pages: np.ndarray) -> None:
         """Like `place`, for ascending columns of a prefix that the tree need not have."""
@@ -196,6 +205,12 @@ class HostIndex:
         if len(offsets):
             self.ledgers[t].uncache(node.host.pages[t][offsets])
             node.host.pages[t][offsets] = 0
+            self._announce(node, t, offsets, False)
+
+    def _announce(self, node: Node, t: int, offsets: np.ndarray, is_stored: bool) -> None:
+        for observer in self.tree.observers:
+            if isinstance(observer, HostWatcher):
+                observer.host_changed(node, t, offsets, is_stored)
 
     def _settle(self, node: Node | None) -> None:
         """Queue the node anew; remove it and its like if it is cold and holds nothing."""

@@ -19,7 +19,7 @@ from hypothesis.stateful import (
 
 from kvjax.manager.tiering import Tiering
 from kvjax.prefix import cold
-from kvjax.prefix.hashes import chain
+from kvjax.prefix.hashes import node_digests
 from kvjax.prefix.host import HostIndex
 from kvjax.prefix.policies import POLICY_NAMES
 from kvjax.tiers import page_format
@@ -111,7 +111,7 @@ def test_random_operations_reach_the_hard_cases():
         (HostIndex, "revoke", lambda *arguments: None),
         (Tiering, "forget", lambda self: None),
         (page_format, "decode_value", lambda key, value, size: value[64:].ljust(size)),
-        (cold, "chain", lambda prior, *rest: chain(prior, *rest)[::-1]),
+        (cold, "node_digests", lambda *arguments: node_digests(*arguments)[::-1]),
     ],
     ids=["failed copies count", "stale weights", "values unchecked", "wrong keys"],
 )

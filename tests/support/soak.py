@@ -1,0 +1,87 @@
+"""`make soak`: random operations on a hybrid model with all tiers and injected faults.
+
+Every step checks the contents of all that it reads, the books are audited every few operations,
+and memory must stay flat. Each write policy gets one manager for a third of the run.
+"""
+
+import argparse
+import collections
+import gc
+import logging
+import random
+import sys
+import tempfile
+
+import psutil
+
+from kvjax.tiers import DirectoryStorage
+from tests.support.simulation import tiny_plan
+from tests.support.tiered_ops import TieredOps
+
+POLICIES = (
+    {"write_policy": "write_through", "prefetch_policy": "timeout"},
+    {"write_policy": "write_back", "prefetch_policy": "best_effort"},
+    {"write_policy": "write_through_selective", "prefetch_policy": "wait_complete"},
+)
+AUDIT_EVERY, NUM_SAMPLES = 20, 8
+MAX_NEW_OBJECTS, MAX_NEW_BYTES = 5000, 16 << 20
+"""Room for what the tree and the queues happen to hold when memory is sampled."""
+
+
+class SoakOps(TieredOps):
+    # A restart would hide a leak.
+    WEIGHTS = tuple(
+        (name, {"op_restart": 0, "op_invalidate": 0.05, "op_reset": 0.1}.get(name, weight))
+        for name, weight in TieredOps.WEIGHTS
+    )
+
+
+def memory():
+    gc.collect()
+    return sys.getallocatedblocks(), psutil.Process().memory_info().rss
+
+
+def soak_one(policies, num_ops, seed, folder, report=print):
+    plan = tiny_plan("mixed", page_size=2, num_pages=40, num_draft_tokens=4)
+    tiers = policies | {"storage": DirectoryStorage(folder, max_size=300 * 4096), "host_ratio": 1}
+    sim = SoakOps(plan, tiers, fault_rate=0.02, fault_seed=seed, checkpoint_interval=4)
+    rng, samples = random.Random(seed), []
+    for done in range(1, num_ops + 1):
+        sim.random_op(rng)
+        if done % AUDIT_EVERY == 0:
+            sim.check()
+        if done % (num_ops // NUM_SAMPLES) == 0:
+            samples.append(memory())
+            objects, rss = samples[-1]
+            name = policies["write_policy"]
+            report(f"{name}: {done:,} operations, {objects:,} objects, {rss >> 20} MiB")
+    # The first quarter fills the pools and Python's own caches.
+    objects, rss = (last - first for first, last in zip(samples[1], samples[-1], strict=True))
+    assert objects < MAX_NEW_OBJECTS, f"memory grew by {objects} objects"
+    assert rss < MAX_NEW_BYTES, f"memory grew by {rss} bytes"
+    sim.drain()
+    return sim.seen
+
+
+def soak(num_ops, seed=0, report=print):
+    """Returns how often each notable outcome happened."""
+    seen = collections.Counter()
+    logging.disable(logging.WARNING)  # a handler that keeps its records would look like a leak
+    try:
+        for i, policies in enumerate(POLICIES):
+            with tempfile.TemporaryDirectory() as folder:
+                seen += soak_one(policies, -(-num_ops // len(POLICIES)), seed + i, folder, report)
+    finally:
+        logging.disable(logging.NOTSET)
+    return seen
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ops", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    if args.ops < 1000:
+        parser.error("--ops must be at least 1000")
+    outcomes = soak(args.ops, args.seed, lambda line: print(line, flush=True))
+    print("Passed:", ", ".join(f"{count:,} {name}" for name, count in sorted(outcomes.items())))

@@ -1,0 +1,78 @@
+import random
+
+import pytest
+
+from kvjax.manager.events import PageEvents
+from kvjax.tiers import get_hash_str
+from tests.support.simulation import Simulation, tiny_plan
+from tests.support.tiered_ops import MemoryStorage, TieredOps
+
+
+class Router:
+    """Rebuilds what a replica holds from its events alone."""
+
+    def __init__(self, events=()):
+        self.pages = {"device": set(), "host": set()}
+        self.follow(events)
+
+    def follow(self, events):
+        for event in events:
+            pages, hashes = self.pages[event.tier], set(event.hashes)
+            if event.kind == "cleared":
+                pages.clear()
+            elif event.kind == "stored":
+                assert not pages & hashes
+                pages |= hashes
+            else:
+                assert hashes <= pages
+                pages -= hashes
+
+
+def test_events_name_pages_by_their_chained_hash():
+    sim = Simulation(tiny_plan(num_pages=3))
+    events = PageEvents(sim.manager)
+    assert [event.kind for event in events.drain()] == ["cleared", "cleared"]
+    sim.serve([1, 2, 3, 4, 5, 6, 7, 8, 9])
+    (stored,) = events.drain()
+    first = get_hash_str([1, 2, 3, 4], stored.parent_hash)
+    assert (stored.kind, stored.tier, stored.token_ids) == ("stored", "device", (*range(1, 9),))
+    assert stored.hashes == (first, get_hash_str([5, 6, 7, 8], first))
+    assert "1, 2, 3" not in repr(stored)
+    sim.serve([1, 2, 3, 4, 5], salt="other")
+    removed, salted = events.drain()
+    assert (removed.kind, removed.hashes, removed.parent_hash) == (
+        "removed",
+        stored.hashes[1:],
+        first,
+    )
+    assert salted.hashes != (first,)
+    events.close()
+    sim.serve([7] * 5)
+    assert sim.manager._tree.observers == []
+
+
+@pytest.mark.parametrize(
+    ("model", "write_policy", "max_pages"),
+    [
+        ("full", "write_back", 10**6),
+        ("mixed", "write_through", 10**6),
+        ("full", "write_through", 9),
+    ],
+)
+def test_a_router_that_follows_the_events_knows_the_cache(model, write_policy, max_pages):
+    tiers = {"storage": MemoryStorage(), "write_policy": write_policy, "host_ratio": 1}
+    sim = TieredOps(tiny_plan(model, page_size=2), tiers, fault_rate=0.05)
+    sim.op_restart = lambda rng: None
+    events, router, rng = PageEvents(sim.manager, max_pages=max_pages), Router(), random.Random(0)
+    resets = 0
+    for _ in range(120):
+        for _ in range(5):
+            sim.random_op(rng)
+        router.follow(drained := events.drain())
+        resets += any(event.kind == "cleared" for event in drained)
+        fresh = PageEvents(sim.manager)
+        assert router.pages == Router(fresh.drain()).pages
+        fresh.close()
+        assert len(router.pages["device"]) == sim.manager._tree.num_cached[0]
+    assert (resets > 1) == (max_pages == 9)
+    assert sim.tier_stats.offloaded_pages
