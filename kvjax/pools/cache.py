@@ -109,7 +109,10 @@ class KVCache:
         return f"KVCache(pools [{pools}], {self.plan.kv_dtype}, {size} a device{mesh})"
 
     def begin(self, inputs: StepInputs) -> tuple[Self, Batch]:
-        """Start a step: apply its table changes, page copies and slot moves. Call it once."""
+        """Start a step: apply its table changes, page copies and slot moves.
+
+        Call it once a step. To run a step as several jitted calls, pass the batch between them.
+        """
         check_type("inputs", inputs, StepInputs, "step.inputs")
         self._check_step(inputs.bucket)
         replicas, size = num_shards(self.placement)[0], field_map(inputs.bucket).size
@@ -173,7 +176,10 @@ class KVCache:
     def read_state(
         self, layer: ArrayLike, batch: Batch, *, group: str | int | None = None
     ) -> LayerState:
-        """Each sequence's recurrent state `[B, ...]` before this step; zeros at its start."""
+        """Each sequence's recurrent state `[B, ...]` before this step; zeros at its start.
+
+        Read a layer's state before writing it: one sequence's old slot may be another's new one.
+        """
         return layer_io.read_state(self._site("state", layer, batch, group))
 
     def write_state(

@@ -25,7 +25,7 @@ class Place(NamedTuple):
     group: int
     pool: int
     index: Any
-    """Among the pool's layers. If traced, -1 for a layer that does not belong."""
+    """Among the pool's layers. If traced, out of range for a layer that does not belong."""
     layer: int
     """The layer itself, or for a traced one a layer like it."""
 
@@ -50,6 +50,8 @@ def find_place(
     for layer_id, other in _routes(plan, role).items():
         if (other.group, other.pool) == (route.group, route.pool) and (other.owner or not writing):
             indices[layer_id] = other.index
+    if (indices[:-1] == np.arange(len(plan.routes))).all():
+        return Place(route.group, route.pool, layer, like)
     inside = (layer >= 0) & (layer < len(plan.routes))
     index = jnp.asarray(indices)[jnp.where(inside, layer, len(plan.routes))]
     return Place(route.group, route.pool, index, like)

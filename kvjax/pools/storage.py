@@ -159,12 +159,8 @@ def _take_index_rows(layout: PoolLayout, buffer: Array, index: Index) -> Array:
 
 
 def _put_index_rows(layout: PoolLayout, buffer: Array, index: Index, rows: Array) -> Array:
-    page, offset = index
-    axes = lax.ScatterDimensionNumbers(
-        update_window_dims=(1,), inserted_window_dims=(0,), scatter_dims_to_operand_dims=(0, 1)
-    )
-    for start, width in _index_parts(layout):
-        indices = jnp.stack([page, start + offset * width], axis=-1)
-        part, rows = rows[:, :width], rows[:, width:]
-        buffer = lax.scatter(buffer, indices, part, axes, unique_indices=True, mode="drop")
-    return buffer
+    page, offset = (part[:, None] for part in index)
+    columns = [start + offset * width + jnp.arange(width) for start, width in _index_parts(layout)]
+    # One scatter for both parts: with two, a move's second read would make XLA copy the buffer.
+    target = buffer.at[page, jnp.concatenate(columns, axis=1)]
+    return target.set(rows, mode="drop", unique_indices=True)

@@ -51,7 +51,8 @@ def assert_in_place(step: Callable[..., Any], *args: Any, **kwargs: Any) -> None
     raise AssertionError(
         f"XLA would copy {', '.join(culprits) or 'one of ' + ', '.join(grown)}: temporaries go "
         f"from {format_bytes(temporary_bytes)} to {format_bytes(larger_bytes)} as the pools grow. "
-        "Look for a use of the cache after the write that replaced it, or of a whole layer."
+        "Look for a read of a whole layer, of a cache that a write has replaced, or a read that "
+        "the next write does not depend on."
     )
 
 

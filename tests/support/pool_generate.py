@@ -1,5 +1,6 @@
 """Greedy decoding with a toy transformer, on any mesh. Run as a module, it is one host of two."""
 
+import functools
 import json
 import sys
 
@@ -71,6 +72,11 @@ def generate(plan, mesh=None):
 
 
 def main(address, process):
+    # Left alone, the collectives would listen on whatever address the host's name has.
+    bindings = jax._src.lib._jax
+    bindings.make_gloo_tcp_collectives = functools.partial(
+        bindings.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
     jax.distributed.initialize(
         address,
         num_processes=2,

@@ -62,10 +62,11 @@ def attention_shapes(shape):
     return shapes | ({"label": (heads, channels), "iq": (NUM_HEADS, channels)} if channels else {})
 
 
-def forward(cache, inputs, data, options):
+def forward(cache, inputs, data, options, query_dtype):
     cache, batch = cache.begin(inputs)
     outs = {}
     for (layer, role), x in data.items():
+        q = x["q"].astype(query_dtype) if "q" in x else None
         if role == "attention":
             stored = {name: x[name] for name in ("k", "v", "label", "index_key") if name in x}
             if cache.plan.routes[layer].attention.owner:
@@ -74,10 +75,10 @@ def forward(cache, inputs, data, options):
             if "iq" in x:
                 weights = x.get("weights")
                 selected = select_tokens(x["iq"], cache, layer, batch, weights=weights, top_k=TOP_K)
-            outs[layer, role] = attend(x["q"], cache, layer, batch, selected=selected, **options)
+            outs[layer, role] = attend(q, cache, layer, batch, selected=selected, **options)
         elif role == "cross_attention":
             cache = cache.write_cross(layer, batch, x["k"], x["v"])
-            outs[layer, role] = attend(x["q"], cache, layer, batch, cross=True)
+            outs[layer, role] = attend(q, cache, layer, batch, cross=True)
         else:
             before = outs[layer, role] = cache.read_state(layer, batch)
             after = jax.tree.map(jnp.add, before, x["added"])
@@ -96,11 +97,13 @@ class Piece(NamedTuple):
 
 
 class Model:
-    def __init__(self, plan, *, scales=None, options=None, forward=forward, **create):
+    def __init__(self, plan, *, scales=None, options=None, query_dtype="float32", **create):
         self.plan, self.options, self.scales, self.create = plan, options or {}, scales, create
         self.managers = [CacheManager(plan, checkpoint_interval=4) for _ in range(plan.dp)]
         self.manager = self.managers[0]
-        self.forward = quick_jit(functools.partial(forward, options=self.options), donate_argnums=0)
+        step = functools.partial(forward, options=self.options, query_dtype=query_dtype)
+        self.forward = quick_jit(step, donate_argnums=0)
+        self.tolerance = 2e-5 if query_dtype == "float32" else 3e-2
         self.encoders = {}
         self.kinds_run = set()
         self.allocate()
@@ -200,14 +203,22 @@ class Model:
                         rows = [
                             _total(name, layer, prefixes_of(p.before), t.shape) for p in replica
                         ]
-                        _check(array, number, bucket.num_seqs, rows, f"{name} of layer {layer}")
+                        self._check(
+                            array, number, bucket.num_seqs, rows, f"{name} of layer {layer}"
+                        )
                     continue
                 rows = [
                     self._expected(layer, role, source, shape, p.seq, token)
                     for p in replica
                     for token in p.tokens + p.drafts
                 ]
-                _check(outs[layer, role], number, bucket.num_tokens, rows, f"{role} {layer}")
+                self._check(outs[layer, role], number, bucket.num_tokens, rows, f"{role} {layer}")
+
+    def _check(self, array, replica, size, rows, what):
+        got = np.asarray(array[replica * size : (replica + 1) * size], np.float64)
+        expected = np.zeros_like(got)
+        expected[: len(rows)] = np.reshape(rows, (-1, *got.shape[1:]))
+        np.testing.assert_allclose(got, expected, self.tolerance, self.tolerance, False, what)
 
     def _expected(self, layer, role, source, shape, seq, token):
         shapes, kv_dtype = attention_shapes(shape), self.plan.kv_dtype
@@ -267,13 +278,6 @@ def _scores(shape, kv_dtype, k_scale, x, own):
     plain = "bf16" if kv_dtype.startswith("fp8") else kv_dtype
     keys = through_fp8_blocks(x["index_key"]) if shape.fp8_index else through(x["index_key"], plain)
     return own["weights"] @ np.maximum(own["iq"][0] @ keys.T, 0)
-
-
-def _check(array, replica, size, rows, what):
-    got = np.asarray(array[replica * size : (replica + 1) * size], np.float64)
-    expected = np.zeros_like(got)
-    expected[: len(rows)] = np.reshape(rows, (-1, *got.shape[1:]))
-    np.testing.assert_allclose(got, expected, atol=2e-5, rtol=2e-5, equal_nan=False, err_msg=what)
 
 
 def small_plan(layers, *, max_encoder_len=0, **options):
