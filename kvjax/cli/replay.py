@@ -19,7 +19,7 @@ from kvjax.cli.workloads import WORKLOADS, generate_trace
 from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.planning import ModelSpec, plan
 from kvjax.planning.sizes import format_bytes, parse_count
-from kvjax.prefix.policies import DEFAULT_POLICY, POLICY_NAMES, make_policy
+from kvjax.prefix.policies import DEFAULT_POLICY, POLICY_NAMES, check_policy
 
 GENERATED_REQUESTS = 4000
 MAX_PAGES = 1 << 28
@@ -107,11 +107,7 @@ def _tokens(size: str, flag: str, page_size: int) -> int:
 
 
 def _policies(names: list[str]) -> list[str]:
-    if "all" in names:
-        return list(POLICY_NAMES)
-    for name in names:
-        make_policy(name)
-    return [name.lower() for name in names]
+    return list(POLICY_NAMES) if "all" in names else [check_policy(name) for name in names]
 
 
 def _bytes_per_token(model: str, kv_dtype: str) -> int:

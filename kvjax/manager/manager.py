@@ -14,10 +14,11 @@ from kvjax.manager.audit import audit
 from kvjax.manager.guard import Guard, exclusive
 from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.packing import BucketIndex, pack
-from kvjax.manager.reservation import Reservation
+from kvjax.manager.reservation import Reservation, Solo
 from kvjax.manager.sequences import Sequence, SequenceTable, as_list, check_distinct
 from kvjax.manager.settlement import settle
 from kvjax.manager.sharing import Sharing
+from kvjax.manager.solo import prepare_solo, settle_solo
 from kvjax.manager.stats import Counters, Stats, snapshot
 from kvjax.manager.steps import Step
 from kvjax.manager.work import PerSequence, check_accepted, check_work
@@ -43,8 +44,8 @@ class CacheManager:
         policy: The order in which cached prefixes are evicted.
         reuse: Whether prefixes are cached at all.
         weight_version: Names the weights, for storage that outlives this process.
-        checkpoint_interval: Decoded tokens between the points at which a running sequence
-            publishes its pages and recurrent state. It is rounded up to whole pages.
+        checkpoint_interval: Decoded tokens between the points at which a sequence's recurrent
+            state is cached. It is rounded up to whole pages.
     """
 
     def __init__(
@@ -68,12 +69,15 @@ class CacheManager:
         self._plan, self._weight_version = plan, weight_version
         num_rows = plan.max_running_requests + plan.num_prealloc_rows
         key_bytes = plan.page_size * (8 if plan.pair_keys else 4)
-        self._tree = RadixTree(tracks, make_policy(policy), key_bytes)
+        self._tree = RadixTree(
+            tracks, make_policy(policy, plan.page_size, plan.max_total_tokens), key_bytes
+        )
         self._table = SequenceTable(tracks, num_rows, plan.page_size)
-        self._sharing = Sharing(plan, self._table, self._tree, bool(reuse), interval)
-        self._buckets = BucketIndex(plan.buckets)
         self._open = OpenSteps(self._table)
+        self._sharing = Sharing(plan, self._table, self._tree, self._open, bool(reuse), interval)
+        self._buckets = BucketIndex(plan.buckets)
         self._counters = Counters()
+        self._is_dense = [track.retention.kind for track in tracks] == ["full"]
         self._guard = Guard()
 
     @property
@@ -151,10 +155,11 @@ class CacheManager:
             return
         if seqs:
             known = table.known[rows]
-            longest = int(known.argmax())
-            for seq in seqs if self._open.have_draft_ids() else seqs[longest : longest + 1]:
-                self._check_room(seq, 1)
-            table.grow(known[longest] + 1)
+            longest = known.item(known.argmax())
+            if longest > self._plan.context_len or self._open.have_drafts():
+                for seq in seqs:
+                    self._check_room(seq, 1)
+            table.grow(longest + 1)
             table.tokens[rows, known] = ids
             table.known[rows] = known + 1
 
@@ -215,7 +220,7 @@ class CacheManager:
 
     def _vacate(self, seq: Sequence) -> None:
         # An uncommitted step may or may not have overwritten the recurrent state.
-        was_in_step = self._open.withdraw(seq)
+        was_in_step = bool(self._open.steps) and self._open.withdraw(seq)
         self._sharing.leave(seq, state_is_settled=not was_in_step)
         self._table.unseat(seq)
 
@@ -280,15 +285,18 @@ class CacheManager:
             OutOfPagesError: Some group is short of `error.shortfall` pages.
         """
         table = self._table
+        if self._is_dense and drafts is draft_parents is None and not self._open.steps:
+            step = prepare_solo(self._plan, self._sharing, self._buckets, seqs, num_tokens)
+            if step is not None:
+                return self._open.add(step)
         members = table.members(seqs)
         work = check_work(self._plan, table, members, num_tokens, drafts, draft_parents)
         self._open.cancel_overlapping(members)
-        reservation = Reservation(self._plan, table, self._tree, work)
+        reservation = Reservation.take(self._plan, table, self._tree, work)
         may_share = self._buckets.has_shared_decode and work.num_tokens == len(members.seqs)
         shared_len = self._sharing.shared_len(members) if may_share else 0
-        step = Step(self._plan, reservation, *pack(reservation, self._buckets, shared_len))
-        self._open.add(step)
-        return step
+        inputs, needs = pack(reservation, self._buckets, shared_len)
+        return self._open.add(Step(self._plan, table, inputs, needs, reservation))
 
     @exclusive
     def commit(self, step: Step, accepted: PerSequence | None = None) -> None:
@@ -299,11 +307,12 @@ class CacheManager:
                 draft indices. Their ids are appended if `prepare` was given them.
         """
         self._open.check_prepared(step)
-        work, checked = step._reservation.work, None
-        if work.drafts is not None or accepted is not None:
-            checked = check_accepted(work, accepted)
+        if isinstance(step._booking, Solo) and accepted is None:
+            settle_solo(self._sharing, step._booking)
+        else:
+            work = step._reservation.work
+            settle(self._sharing, step._reservation, check_accepted(work, accepted))
         self._open.close(step, "committed")
-        settle(self._sharing, step._reservation, checked if work.drafts is not None else None)
         self._counters.num_steps += 1
 
     @exclusive
@@ -322,7 +331,7 @@ class CacheManager:
         """
         encode_label(weight_version, "weight_version")
         self._weight_version = weight_version
-        self._sharing.invalidate(self._open.sequences())
+        self._sharing.invalidate()
         logger.info("Invalidated the prefix cache")
 
     @exclusive

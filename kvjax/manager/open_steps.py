@@ -12,9 +12,10 @@ class OpenSteps:
         self.table = table
         self.steps: list[Step] = []
 
-    def add(self, step: Step) -> None:
-        if step.num_tokens:
+    def add(self, step: Step) -> Step:
+        if step._needs.num_tokens:
             self.steps.append(step)
+        return step
 
     def close(self, step: Step, status: str) -> None:
         step._status = status
@@ -47,10 +48,7 @@ class OpenSteps:
                 self.steps.remove(step)
         return found is not None
 
-    def sequences(self) -> list[Sequence]:
-        return [seq for seq in self.table.running() if self.find(seq) is not None]
-
-    def have_draft_ids(self) -> bool:
+    def have_drafts(self) -> bool:
         return any(step._reservation.work.drafts is not None for step in self.steps)
 
     def check_prepared(self, step: Step) -> None:
@@ -77,7 +75,7 @@ class OpenSteps:
     def _check_own(self, step: Step) -> None:
         if not isinstance(step, Step):
             raise SequenceError(f"Expected a Step from prepare(), not {type(step).__name__}.")
-        if step._reservation.table is not self.table:
+        if step._table is not self.table:
             raise SequenceError(f"{step} belongs to another CacheManager.")
 
     def find(self, seq: Sequence) -> tuple[Step, np.ndarray] | None:

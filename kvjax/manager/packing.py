@@ -1,5 +1,6 @@
 """Writes a reserved step into the smallest bucket that holds it."""
 
+import bisect
 from typing import NamedTuple
 
 import numpy as np
@@ -36,14 +37,16 @@ _MAX_PADDING = 16
 class BucketIndex:
     def __init__(self, buckets: tuple[Bucket, ...]) -> None:
         self._by_kind = {kind: [b for b in buckets if b.kind == kind] for kind in _SERVED_BY}
+        self._sizes = {kind: [b.num_tokens for b in bs] for kind, bs in self._by_kind.items()}
         self.has_shared_decode = bool(self._by_kind["shared_decode"])
 
     def choose(self, needs: Needs) -> Bucket:
         """The first bucket that fits. Token counts bound the sequences, copies and moves."""
         kind, num_tokens, num_entries = needs
         for candidate in _SERVED_BY[kind]:
-            for bucket in self._by_kind[candidate]:
-                if bucket.num_tokens >= num_tokens and bucket.num_entries >= num_entries:
+            buckets, sizes = self._by_kind[candidate], self._sizes[candidate]
+            for bucket in buckets[bisect.bisect_left(sizes, num_tokens) :]:
+                if bucket.num_entries >= num_entries:
                     if bucket.num_copies or bucket.num_tokens <= _MAX_PADDING * num_tokens + 16:
                         return bucket
                     break
@@ -92,7 +95,7 @@ def pack(
     inputs = StepInputs(packed, bucket)
     if kind == "wide" or work.drafts is not None or reservation.states or table.encoders:
         _pack_extras(inputs.unpack(), reservation, moves)
-    packed.flags.writeable = False
+    packed.setflags(write=False)
     return inputs, needs
 
 

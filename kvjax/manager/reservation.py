@@ -7,7 +7,7 @@ import numpy as np
 
 from kvjax.allocators.ledger import PageLedger
 from kvjax.errors import InvalidArgumentError, OutOfPagesError
-from kvjax.manager.sequences import ENCODER_ABSENT, ENCODER_HELD, SequenceTable
+from kvjax.manager.sequences import ENCODER_ABSENT, ENCODER_HELD, Members, Sequence, SequenceTable
 from kvjax.manager.spans import Spans
 from kvjax.manager.work import Work
 from kvjax.planning.plans import Plan
@@ -32,26 +32,50 @@ class StateSlots(NamedTuple):
     drafts: np.ndarray  # [B, D]; 0 where there is no draft
 
 
+class Solo(NamedTuple):
+    """The reservation of a step from `solo.py`, until something needs the general form."""
+
+    seq: Sequence
+    row: int
+    start: int
+    end: int
+    old_columns: int
+
+    def as_reservation(self, table: SequenceTable) -> "Reservation":
+        rows, starts, ends, old_columns = np.array(self[1:], np.intp)[:, None]
+        work = Work(Members([self.seq], rows), starts, ends, ends, self.end - self.start, None)
+        return Reservation(table, work, old_columns)
+
+
 class Reservation:
-    """Takes a step's pages on construction.
+    """A step's pages.
 
     New pages go straight into the sequences' rows. The reservation itself holds only the sources
     of its copies and the state slots that it will write, and only for its `live` sequences.
     """
 
-    def __init__(self, plan: Plan, table: SequenceTable, tree: RadixTree, work: Work) -> None:
-        self.table, self.work = table, work
-        rows = work.members.rows
-        self.live: np.ndarray | None = None
-        """Which sequences are still part of the step; None while all are."""
-        self.old_columns = table.reserved[rows]
+    def __init__(self, table: SequenceTable, work: Work, old_columns: np.ndarray) -> None:
+        self.table, self.work, self.old_columns = table, work, old_columns
         self.columns = (work.ends + (table.page_size - 1)) // table.page_size
         if table.moves:
-            self.columns = np.maximum(self.columns, self.old_columns)
+            self.columns = np.maximum(self.columns, old_columns)
+        self.live: np.ndarray | None = None
+        """Which sequences are still part of the step; None while all are."""
+        self.copies: dict[int, Copies] = {}
+        self.states: dict[int, StateSlots] = {}
+        self.encoder_writes: np.ndarray | None = None
+
+    @classmethod
+    def take(cls, plan: Plan, table: SequenceTable, tree: RadixTree, work: Work) -> "Reservation":
+        rows = work.members.rows
+        self = cls(table, work, table.reserved[rows])
         new = Spans(rows, self.old_columns, self.columns)
-        self.copies = self._find_copies() if table.shared_tails else {}
-        self.states = {t: self._find_states(t) for t in table.stateful}
-        self.encoder_writes = self._find_encoder_writes() if table.encoders else None
+        if table.shared_tails:
+            self.copies = self._find_copies()
+        for t in table.stateful:
+            self.states[t] = self._find_states(t)
+        if table.encoders:
+            self.encoder_writes = table.encoder_status[rows] == ENCODER_ABSENT
 
         demand: dict[PageLedger, int] = {}
         for t, count in self._demands(new.total):
@@ -64,9 +88,9 @@ class Reservation:
                 f"max_step_tokens={plan.max_step_tokens}. Prefill in smaller chunks."
             )
         for ledger, count in demand.items():
-            if count > len(ledger.free):
-                make_room(tree, ledger, count)
+            make_room(tree, ledger, count)
         self._take(new)
+        return self
 
     def _find_copies(self) -> dict[int, Copies]:
         table, copies = self.table, {}
@@ -94,9 +118,6 @@ class Reservation:
             return StateSlots(sources, targets, np.zeros((len(sources), 0), np.intp))
         used = np.arange(drafts.ids.shape[1]) < drafts.lens[:, None]
         return StateSlots(sources, targets, -used.astype(np.intp))
-
-    def _find_encoder_writes(self) -> np.ndarray:
-        return self.table.encoder_status[self.work.members.rows] == ENCODER_ABSENT
 
     def _encoder_spans(self, writers: np.ndarray) -> Spans:
         rows = self.work.members.rows[writers]

@@ -72,7 +72,8 @@ class Sequence:
         self._anchor: Node | None = None
         self._checkpoint: Checkpoint | None = None
         self._limited_by: str | None = None
-        self._num_cached = self._num_matched = self._uses = 0
+        self._uses: float = 0
+        self._num_cached = self._num_matched = 0
         self._prefill_end = self._branch_at = self._next_checkpoint = 0
 
     @property
@@ -166,12 +167,12 @@ class SequenceTable:
         return (seq for seq in self.seqs if seq is not None)
 
     def token_ids(self, row: int) -> np.ndarray:
-        return self.tokens[row, : self.known[row]]
+        return self.tokens[row, : self.known.item(row)]
 
     def held(self, t: int, row: int) -> np.ndarray:
         """A view of the pages that the row holds in track `t`."""
         if t in self.first:
-            return self.pages[t][row, self.first[t][row] : self.reserved[row]]
+            return self.pages[t][row, self.first[t].item(row) : self.reserved.item(row)]
         if t in self.state:
             return self.state[t][row : row + bool(self.state[t][row])]
         if self.encoder_status[row] == ENCODER_ABSENT:

@@ -6,9 +6,7 @@ from kvjax.manager.reservation import Reservation
 from kvjax.manager.sequences import ENCODER_READY, Checkpoint, Moves, SequenceTable
 from kvjax.manager.sharing import Sharing
 from kvjax.manager.spans import Spans
-
-Accepted = tuple[np.ndarray, np.ndarray]
-"""How many drafts each sequence accepts, `[B]`, and which, `[B, D]`."""
+from kvjax.manager.work import Accepted
 
 
 def settle(sharing: Sharing, reservation: Reservation, accepted: Accepted | None) -> None:
@@ -31,7 +29,7 @@ def settle(sharing: Sharing, reservation: Reservation, accepted: Accepted | None
     for t, slots in states.items():
         table.state[t][rows] = slots
 
-    for i in index[lengths >= table.publish_at[rows]].tolist():
+    for i in index[(lengths >= table.publish_at[rows]).nonzero()].tolist():
         produced = _produced_states(reservation, accepted, i) if states else []
         sharing.after_commit(work.members.seqs[i], produced)
     for t, kept in states.items():

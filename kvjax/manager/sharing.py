@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.sequences import (
     ENCODER_HELD,
     NEVER,
@@ -32,9 +33,15 @@ MIN_SHARED_TOKENS = 1024
 
 class Sharing:
     def __init__(
-        self, plan: Plan, table: SequenceTable, tree: RadixTree, reuse: bool, interval: int
+        self,
+        plan: Plan,
+        table: SequenceTable,
+        tree: RadixTree,
+        steps: OpenSteps,
+        reuse: bool,
+        interval: int,
     ) -> None:
-        self.table, self.tree, self.reuse = table, tree, reuse
+        self.table, self.tree, self.steps, self.reuse = table, tree, steps, reuse
         self.page_size, self.pair_keys = plan.page_size, plan.pair_keys
         self.interval = -(-interval // plan.page_size) * plan.page_size
         # Going on from a published state takes a second slot.
@@ -54,7 +61,7 @@ class Sharing:
     def publishable(self, row: int) -> int:
         """How many of a row's tokens have both their KV in place and all of their key known."""
         table = self.table
-        length = min(int(table.computed[row]), int(table.known[row]) - self.pair_keys)
+        length = min(table.computed.item(row), table.known.item(row) - self.pair_keys)
         return min(length, int(table.moves[row].targets[0])) if row in table.moves else length
 
     # Reuse.
@@ -64,17 +71,19 @@ class Sharing:
         tree, row = self.tree, seq._row
         seq._num_cached = seq._num_matched = seq._branch_at = 0
         seq._limited_by = None
-        self.table.publish_at[row] = NEVER
         if not self.reuse:
+            self.table.publish_at[row] = NEVER
             return
-        num_tokens, identity = int(self.table.known[row]), seq._identity
+        num_tokens, identity = self.table.known.item(row), seq._identity
         key = self.key(seq, 0, (num_tokens - 1) // self.page_size)
         root = tree.root(identity.namespace)
         path = [root, *tree.walk(root, key)]
+        while path[-1].pins and path[-1].end < key.end and self._catch_up(path[-1], key):
+            path += tree.walk(path[-1], key)
         matched = path[-1]
         if is_new_use:
             tree.clock += 1
-            seq._uses = tree.policy.observe(identity.namespace, key, tree.clock)
+            seq._uses = tree.policy.observe(identity.namespace, key, matched.end, tree.clock)
             for node in path:
                 node.last_used, node.uses = tree.clock, node.uses + 1
                 node.priority = max(node.priority, identity.priority)
@@ -89,6 +98,23 @@ class Sharing:
         self.expect_prefill(seq)
         if is_new_use and self.tiers is not None:
             self.tiers.attached(seq)
+
+    def _catch_up(self, node: Node, key: PrefixKey) -> bool:
+        """Publish a sequence that has decoded what `key` has after `node`, if there is one.
+
+        Decoded pages otherwise wait for their sequence's release, which keeps decode steps cheap.
+        """
+        edge, end = key.edge(node.end), node.end + 1
+        for seq in self.table.running():
+            if (
+                seq._anchor is node
+                and self.publishable(seq._row) >= end * self.page_size
+                and self.key(seq, node.end, end).edge(node.end) == edge
+                and self.steps.find(seq) is None
+            ):
+                self.publish(seq)
+                return True
+        return False
 
     def _choose_anchor(self, seq: Sequence, matched: Node) -> Node:
         """Fall back to where windows and states allow, and note what the match says of them."""
@@ -117,7 +143,7 @@ class Sharing:
         if not end:
             return
         for t in table.paged:
-            table.first[t][row] = first = tree.tracks[t].first_column(end)
+            table.first[t][row] = first = 0 if t in tree.full else tree.tracks[t].first_column(end)
             table.pages[t][row, first:end] = pages = tree.gather(anchor, t, first)
             table.ledgers[t].hold(pages)
         for t in table.stateful:
@@ -126,11 +152,14 @@ class Sharing:
         table.computed[row], table.reserved[row] = end * self.page_size, end
 
     def expect_prefill(self, seq: Sequence) -> None:
-        """Publish after every step until the known tokens are computed, then at intervals."""
+        """Publish after every step until the known tokens are computed."""
         if seq._anchor is not None:
-            seq._prefill_end = num_tokens = int(self.table.known[seq._row])
-            seq._next_checkpoint = (num_tokens // self.interval + 1) * self.interval
+            seq._prefill_end = num_tokens = self.table.known.item(seq._row)
+            seq._next_checkpoint = self._next_checkpoint(num_tokens)
             self.table.publish_at[seq._row] = 0
+
+    def _next_checkpoint(self, length: int) -> int:
+        return (length // self.interval + 1) * self.interval if self.can_checkpoint else NEVER
 
     def chunk_len(self, seq: Sequence, budget: int) -> int:
         start, known = seq.num_computed, seq.num_tokens
@@ -166,13 +195,12 @@ class Sharing:
 
     def after_commit(self, seq: Sequence, states: list[Checkpoint]) -> None:
         """Publish a sequence that is due. `states` are those that its step produced, in order."""
-        computed = int(self.table.computed[seq._row])
+        computed = self.table.computed.item(seq._row)
         self.publish(seq)
         is_due = computed >= seq._next_checkpoint
-        if self.can_checkpoint and (is_due or computed <= seq._prefill_end):
-            is_due &= self._checkpoint(seq, states)
-        if is_due:
-            seq._next_checkpoint = (computed // self.interval + 1) * self.interval
+        is_wanted = is_due or (self.can_checkpoint and computed <= seq._prefill_end)
+        if is_wanted and self._checkpoint(seq, states) and is_due:
+            seq._next_checkpoint = self._next_checkpoint(computed)
         is_waiting = computed < seq._prefill_end or seq._checkpoint is not None
         self.table.publish_at[seq._row] = 0 if is_waiting else seq._next_checkpoint
 
@@ -229,7 +257,7 @@ class Sharing:
     def _exchange(self, row: int, t: int, node: Node) -> None:
         """Give the node the row's pages that it lacks; swap the row's duplicates for its own."""
         table = self.table
-        mine = table.pages[t][row, max(table.first[t][row], node.start) : node.end]
+        mine = table.pages[t][row, max(table.first[t].item(row), node.start) : node.end]
         theirs = node.pages[t]
         if both := min(len(mine), len(theirs)):
             differs = np.flatnonzero(mine[-both:] != theirs[-both:]) - both
@@ -299,10 +327,12 @@ class Sharing:
         self.attach(seq, is_new_use=False)
         self.tree.unpin(old)
 
-    def invalidate(self, in_step: list[Sequence]) -> None:
+    def invalidate(self) -> None:
         """Empty the tree. Only sequences that have no KV yet may publish into it again."""
         unstarted = [
-            seq for seq in self.table.running() if not seq.num_computed and seq not in in_step
+            seq
+            for seq in self.table.running()
+            if not seq.num_computed and self.steps.find(seq) is None
         ]
         self.forget_device()
         if self.tiers is not None:

@@ -8,8 +8,8 @@ from kvjax.errors import InvalidArgumentError, SequenceError
 from kvjax.manager.forward_mode import ForwardMode
 from kvjax.manager.inputs import StepInputs
 from kvjax.manager.packing import BucketIndex, Needs, repack
-from kvjax.manager.reservation import Reservation
-from kvjax.manager.sequences import Sequence
+from kvjax.manager.reservation import Reservation, Solo
+from kvjax.manager.sequences import Sequence, SequenceTable
 from kvjax.manager.spans import Spans
 from kvjax.planning.buckets import Bucket
 from kvjax.planning.plans import Plan
@@ -22,14 +22,25 @@ class Step:
     padding, for engines with kernels of their own.
     """
 
-    __slots__ = ("_needs", "_plan", "_reservation", "_status", "inputs")
+    __slots__ = ("_booking", "_needs", "_plan", "_status", "_table", "inputs")
 
     def __init__(
-        self, plan: Plan, reservation: Reservation, inputs: StepInputs, needs: Needs
+        self,
+        plan: Plan,
+        table: SequenceTable,
+        inputs: StepInputs,
+        needs: Needs,
+        booking: Reservation | Solo,
     ) -> None:
         self.inputs = inputs
-        self._plan, self._reservation, self._needs = plan, reservation, needs
+        self._plan, self._table, self._needs, self._booking = plan, table, needs, booking
         self._status = "prepared"
+
+    @property
+    def _reservation(self) -> Reservation:
+        if isinstance(self._booking, Solo):
+            self._booking = self._booking.as_reservation(self._table)
+        return self._booking
 
     @property
     def seqs(self) -> tuple[Sequence, ...]:
@@ -82,7 +93,7 @@ class Step:
 
     def slots(self, group: int | str = 0) -> np.ndarray:
         """Where each token's KV goes in a paged group: `page * page_size + offset`."""
-        table, work = self._reservation.table, self._reservation.work
+        table, work = self._table, self._reservation.work
         t = self._track(group, table.paged)
         spans = Spans(work.members.rows, work.starts, work.ends)
         columns, offsets = np.divmod(spans.columns(), table.page_size)
@@ -91,7 +102,7 @@ class Step:
 
     def page_table(self, group: int | str = 0) -> np.ndarray:
         """`[sequences, pages]` of a group, with 0 before the window and past the end."""
-        table, work = self._reservation.table, self._reservation.work
+        table, work = self._table, self._reservation.work
         t, rows = self._track(group, table.tables), work.members.rows
         lens = table.encoder_len[rows] if t in table.encoders else work.ends
         ends = -(-lens // table.page_size)

@@ -13,6 +13,8 @@ from kvjax.prefix.tokens import Ints, as_int, as_int32
 
 PerSequence = collections.abc.Sequence[Ints | int] | np.ndarray
 """For each sequence of a step, a list of integers or just a count."""
+Accepted = tuple[np.ndarray, np.ndarray]
+"""How many drafts each sequence accepts, `[B]`, and which, `[B, D]` padded with -1."""
 
 
 class Drafts(NamedTuple):
@@ -66,7 +68,7 @@ def check_work(
     ends = bases
     if checked is not None:
         ends, total = bases + checked.lens, total + int(checked.lens.sum())
-    longest = ends[ends.argmax()] if seqs else 0
+    longest = ends.item(ends.argmax()) if seqs else 0
     if longest > plan.context_len:
         raise InvalidArgumentError(
             f"{seqs[ends.argmax()]} would grow to {longest} tokens, "
@@ -76,14 +78,16 @@ def check_work(
     return Work(members, starts, bases, ends, total, checked)
 
 
-def check_accepted(work: Work, accepted: PerSequence | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return how many drafts each sequence accepts, and which, as `[B, D]` padded with -1."""
+def check_accepted(work: Work, accepted: PerSequence | None) -> Accepted | None:
+    """Read which drafts were accepted. Returns None for a step without drafts."""
     seqs, drafts = work.members.seqs, work.drafts
     if accepted is None:
+        if drafts is None:
+            return None
         raise InvalidArgumentError("This step has drafts: say which were accepted with accepted=.")
     lens, paths = _ragged(accepted, len(seqs), drafts.ids.shape[1] if drafts else 0, "accepted")
     if drafts is None:
-        return lens, paths
+        return None
     order = np.arange(paths.shape[1])
     used = order < lens[:, None]
     paths = np.where(used & (paths < 0), order, paths)  # A count stands for the first drafts.

@@ -11,9 +11,10 @@ def make_room(tree: RadixTree, ledger: PageLedger, count: int) -> None:
     Spare window pages and states go first, then the tails of leaves, and kept ones last: without
     them, the full-attention pages before them would be of no use.
     """
+    if count <= len(ledger.free):
+        return
     assert count <= ledger.num_available
-    lane = next((lane for lane in tree.lanes if lane.ledger is ledger), None)
-    num_full = sum(tree.tracks[t].ledger is ledger for t in tree.full)
+    lane, num_full = tree.lane_of.get(ledger), tree.num_full.get(ledger, 0)
     in_use = []
     while (shortfall := count - len(ledger.free)) > 0:
         node = lane.queue.first() if lane else None

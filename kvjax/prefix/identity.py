@@ -76,7 +76,7 @@ def namespace(salt: Label, adapter: Label, encoder: EncoderInput | None) -> byte
 
 def check_content(content: Iterable[Content], start: int, end: int) -> list[Content]:
     """Check that each item is a non-empty range within the tokens `[start, end)`."""
-    if not isinstance(content, Iterable):
+    if not hasattr(content, "__iter__"):
         raise InvalidArgumentError("content must be a list of Content.")
     checked = []
     for item in content:

@@ -61,7 +61,8 @@ class Node:
         """Sequences whose shared prefix ends here. Their ancestors are safe as non-leaves."""
         self.is_junction = False
         """Whether a request has branched off at `end`, which makes it a place worth resuming at."""
-        self.created = self.last_used = self.uses = self.priority = 0
+        self.uses: float = 0
+        self.created = self.last_used = self.priority = 0
 
     def ancestry(self) -> Iterator["Node"]:
         """This node, its parent, and so on to the root."""
@@ -91,9 +92,9 @@ class Track:
 
 
 class PrefixKey(NamedTuple):
-    """The columns `[start, end)` of a sequence, as bytes."""
+    """The columns `[start, end)` of a sequence, as bytes. It views the tokens: do not keep it."""
 
-    data: bytes
+    data: memoryview
     start: int
     end: int
     page_bytes: int
@@ -114,12 +115,12 @@ class PrefixKey(NamedTuple):
         first, last = start * page_size, end * page_size
         ids = tokens[first:last]
         if pairs:
-            ids = np.stack([ids, tokens[first + 1 : last + 1]], axis=1)
-        return cls(ids.tobytes(), start, end, page_size * (8 if pairs else 4), marks)
+            ids = np.stack([ids, tokens[first + 1 : last + 1]], axis=1).ravel()
+        return cls(ids.data.cast("B"), start, end, page_size * (8 if pairs else 4), marks)
 
     def edge(self, column: int) -> bytes:
         offset = (column - self.start) * self.page_bytes
-        page = self.data[offset : offset + self.page_bytes]
+        page = bytes(self.data[offset : offset + self.page_bytes])
         return page + self.marks.get(column, b"") if self.marks else page
 
     def run_end(self, column: int) -> int:
@@ -130,18 +131,14 @@ class PrefixKey(NamedTuple):
 
     def run(self, start: int, end: int) -> bytearray:
         size = self.page_bytes
-        view = memoryview(self.data)
-        return bytearray(view[(start - self.start) * size : (end - self.start) * size])
+        return bytearray(self.data[(start - self.start) * size : (end - self.start) * size])
 
     def agrees_until(self, node: Node) -> int:
         """The first column, from the node's start on, that the key and the node do not share."""
         offset = (node.start - self.start) * self.page_bytes
         end = min(node.end, self.run_end(node.start))
-        if end == node.end and self.data.startswith(node.key, offset):
+        mine = self.data[offset : offset + (end - node.start) * self.page_bytes]
+        if node.key.startswith(mine):
             return end
-        count = (end - node.start) * self.page_bytes // 4
-        differs = np.frombuffer(self.data, np.int32, count, offset) != np.frombuffer(
-            node.key, np.int32, count
-        )
-        first = int(differs.argmax())
-        return node.start + first * 4 // self.page_bytes if differs[first] else end
+        differs = np.frombuffer(mine, np.int32) != np.frombuffer(node.key, np.int32, len(mine) // 4)
+        return node.start + int(differs.argmax()) * 4 // self.page_bytes

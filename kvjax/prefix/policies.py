@@ -1,10 +1,19 @@
 """Eviction policies: each ranks nodes, and the lowest rank goes first."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
+import xxhash
+
 from kvjax.errors import InvalidArgumentError
 from kvjax.prefix.nodes import Node, PrefixKey
+
+BLOCK_TOKENS = 512
+"""The history's resolution. Shorter prompts leave no trace in it."""
+MAX_USES = 3
+NOISE = 0.3
+"""Log odds below this do not count as evidence that used prefixes return more often."""
 
 
 class Policy:
@@ -13,26 +22,101 @@ class Policy:
     def __init__(self, rank: Callable[[Node], Any]) -> None:
         self.rank = rank
 
-    def observe(self, namespace: bytes, key: PrefixKey, clock: int) -> int:
+    def observe(self, namespace: bytes, key: PrefixKey, matched_end: int, clock: int) -> float:
         """Note a request. Return how many uses the nodes that it adds start with."""
         return 0
 
 
-_POLICIES: dict[str, Callable[[], Policy]] = {
-    "lru": lambda: Policy(lambda node: node.last_used),
-    "mru": lambda: Policy(lambda node: -node.last_used),
-    "fifo": lambda: Policy(lambda node: node.created),
-    "filo": lambda: Policy(lambda node: -node.created),
-    "lfu": lambda: Policy(lambda node: (node.uses, node.last_used)),
-    "priority": lambda: Policy(lambda node: (node.priority, node.last_used)),
+class Adaptive(Policy):
+    """LRU, where each earlier use, up to three, makes a prefix count as more recent.
+
+    Uses are remembered in a history of blocks that outlives eviction. If prefixes come back after
+    `gap` on average, and those with earlier uses have `odds` times the odds of coming back, a use
+    is worth `gap * ln(odds)` of age. Both are measured, so without such a pattern this is LRU.
+    """
+
+    def __init__(self, page_size: int, capacity_tokens: int) -> None:
+        super().__init__(lambda node: node.last_used + self.bonus * min(node.uses, MAX_USES))
+        self.bonus = 0.0
+        self._block_columns = max(1, BLOCK_TOKENS // page_size)
+        self._generation_size = max(1 << 15, 4 * capacity_tokens // BLOCK_TOKENS)
+        # A block's hash maps to `8 * clock + uses`. The older half goes when the newer is full.
+        self._recent: dict[int, int] = {}
+        self._older: dict[int, int] = {}
+        self._arrivals = [1.0] * (MAX_USES + 3)
+        """Blocks that came with 0, 1, ... earlier uses; the last entry takes all the rest."""
+        self._gap = 0.0
+        self._num_gaps = self._num_requests = 0
+
+    def observe(self, namespace: bytes, key: PrefixKey, matched_end: int, clock: int) -> float:
+        size = self._block_columns * key.page_bytes
+        # The last few tokens of each block tell blocks apart well enough for a ranking.
+        words = key.data[: len(key.data) // size * size].cast("I")
+        samples = zip(words[size // 4 - 1 :: size // 4], words[size // 8 :: size // 4], strict=True)
+        recent, arrivals, first_missed = (
+            self._recent,
+            self._arrivals,
+            matched_end // self._block_columns,
+        )
+        block, stamp = xxhash.xxh3_64_intdigest(namespace), 8 * clock + 1
+        num_seen = missed_uses = last = 0
+        for sample in samples:
+            block = hash((block, sample))
+            if (entry := recent.get(block) or self._older.get(block)) is None:
+                recent[block] = stamp
+                break
+            last, uses = entry, entry & 7
+            arrivals[uses] += 1
+            recent[block] = stamp + min(uses, MAX_USES + 1)
+            missed_uses += min(uses, MAX_USES) if num_seen >= first_missed else 0
+            num_seen += 1
+        for sample in samples:
+            recent[block := hash((block, sample))] = stamp
+        num_blocks = len(key.data) // size
+        arrivals[0] += num_blocks - num_seen
+        self._learn(clock - last // 8 if 0 < last & 7 <= MAX_USES else None)
+        return missed_uses / (num_blocks - first_missed) if missed_uses else 0
+
+    def _learn(self, gap: int | None) -> None:
+        """`gap` is the time since the request's prefix was last seen, unless that is a hot one."""
+        if gap is not None:
+            self._num_gaps += 1
+            self._gap += (gap - self._gap) / min(self._num_gaps, 256)
+        if len(self._recent) > self._generation_size:
+            self._recent, self._older = {}, self._recent
+        self._num_requests += 1
+        if self._num_requests % 32 == 0:
+            new, *used, _ = self._arrivals
+            advantage = _log_odds(sum(used[1:]) / sum(used[:-1])) - _log_odds(used[0] / new)
+            self.bonus = self._gap * max(0.0, advantage - NOISE)
+            self._arrivals = [max(1.0, 0.995 * count) for count in self._arrivals]
+
+
+def _log_odds(chance: float) -> float:
+    chance = min(max(chance, 0.02), 0.98)
+    return math.log(chance / (1 - chance))
+
+
+_RANKS: dict[str, Callable[[Node], Any]] = {
+    "lru": lambda node: node.last_used,
+    "mru": lambda node: -node.last_used,
+    "fifo": lambda node: node.created,
+    "filo": lambda node: -node.created,
+    "lfu": lambda node: (node.uses, node.last_used),
+    "priority": lambda node: (node.priority, node.last_used),
 }
-POLICY_NAMES = tuple(_POLICIES)
-DEFAULT_POLICY = "lru"
+DEFAULT_POLICY = "adaptive"
+POLICY_NAMES = (DEFAULT_POLICY, *_RANKS)
 
 
-def make_policy(name: str) -> Policy:
-    if not isinstance(name, str) or name.lower() not in _POLICIES:
+def check_policy(name: str) -> str:
+    if not isinstance(name, str) or name.lower() not in POLICY_NAMES:
         raise InvalidArgumentError(
             f"Unknown eviction policy {name!r}. Choose from {', '.join(POLICY_NAMES)}."
         )
-    return _POLICIES[name.lower()]()
+    return name.lower()
+
+
+def make_policy(name: str, page_size: int, capacity_tokens: int) -> Policy:
+    name = check_policy(name)
+    return Policy(_RANKS[name]) if name in _RANKS else Adaptive(page_size, capacity_tokens)

@@ -1,5 +1,6 @@
 """The one radix tree: which pages hold which prefixes, for every kind of group."""
 
+import collections
 import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Protocol
@@ -61,6 +62,8 @@ class RadixTree:
             if t not in self.full:
                 by_ledger.setdefault(track.ledger, []).append(t)
         self.lanes = [Lane(key, tuple(ts), EvictionQueue()) for key, ts in by_ledger.items()]
+        self.lane_of = {lane.ledger: lane for lane in self.lanes}
+        self.num_full = collections.Counter(tracks[t].ledger for t in self.full)
 
     def nodes(self) -> Iterator[Node]:
         """Every node, parents first. For audits and printing only."""
@@ -84,7 +87,7 @@ class RadixTree:
             path.append(node)
         return path
 
-    def insert(self, node: Node, key: PrefixKey, uses: int, priority: int) -> list[Node]:
+    def insert(self, node: Node, key: PrefixKey, uses: float, priority: int) -> list[Node]:
         """Like `walk`, then add nodes without pages for the rest of `key`."""
         path = self.walk(node, key)
         for passed in path:
@@ -144,10 +147,9 @@ class RadixTree:
     def gather(self, node: Node, t: int, first: int) -> np.ndarray:
         """Track `t`'s pages for the columns `[first, node.end)`, all of which it must have."""
         parts, count = [], node.end - first
-        for ancestor in node.ancestry():
-            if ancestor.end <= first:
-                break
-            parts.append(ancestor.pages[t])
+        while node.end > first and node.parent is not None:
+            parts.append(node.pages[t])
+            node = node.parent
         if not parts:
             return NO_PAGES
         return (parts[0] if len(parts) == 1 else np.concatenate(parts[::-1]))[-count:]
