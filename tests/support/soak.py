@@ -1,16 +1,19 @@
 """`make soak`: random operations on a hybrid model with all tiers and injected faults.
 
 Every step checks the contents of all that it reads, the books are audited every few operations,
-and memory must stay flat. Each write policy gets one manager for a third of the run.
+and memory must stay flat. The operations are shared out among the write policies.
 """
 
 import argparse
 import collections
+import functools
 import gc
 import logging
+import multiprocessing
 import random
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 
 import psutil
 
@@ -41,7 +44,8 @@ def memory():
     return sys.getallocatedblocks(), psutil.Process().memory_info().rss
 
 
-def soak_one(policies, num_ops, seed, folder, report=print):
+def soak_one(policies, num_ops, seed, folder):
+    """Returns how often each notable outcome happened."""
     plan = tiny_plan("mixed", page_size=2, num_pages=40, num_draft_tokens=4)
     tiers = policies | {"storage": DirectoryStorage(folder, max_size=300 * 4096), "host_ratio": 1}
     sim = SoakOps(plan, tiers, fault_rate=0.02, fault_seed=seed, checkpoint_interval=4)
@@ -54,7 +58,7 @@ def soak_one(policies, num_ops, seed, folder, report=print):
             samples.append(memory())
             objects, rss = samples[-1]
             name = policies["write_policy"]
-            report(f"{name}: {done:,} operations, {objects:,} objects, {rss >> 20} MiB")
+            print(f"{name}: {done:,} operations, {objects:,} objects, {rss >> 20} MiB", flush=True)
     # The first quarter fills the pools and Python's own caches.
     objects, rss = (last - first for first, last in zip(samples[1], samples[-1], strict=True))
     assert objects < MAX_NEW_OBJECTS, f"memory grew by {objects} objects"
@@ -63,25 +67,28 @@ def soak_one(policies, num_ops, seed, folder, report=print):
     return sim.seen
 
 
-def soak(num_ops, seed=0, report=print):
-    """Returns how often each notable outcome happened."""
-    seen = collections.Counter()
+def soak_share(index, num_ops, seed):
     logging.disable(logging.WARNING)  # a handler that keeps its records would look like a leak
     try:
-        for i, policies in enumerate(POLICIES):
-            with tempfile.TemporaryDirectory() as folder:
-                seen += soak_one(policies, -(-num_ops // len(POLICIES)), seed + i, folder, report)
+        with tempfile.TemporaryDirectory() as folder:
+            return soak_one(POLICIES[index % len(POLICIES)], num_ops, seed + index, folder)
     finally:
         logging.disable(logging.NOTSET)
-    return seen
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--shares", type=int, default=3, help="processes, each with one manager")
     args = parser.parse_args()
-    if args.ops < 1000:
-        parser.error("--ops must be at least 1000")
-    outcomes = soak(args.ops, args.seed, lambda line: print(line, flush=True))
-    print("Passed:", ", ".join(f"{count:,} {name}" for name, count in sorted(outcomes.items())))
+    if not 0 < args.shares <= args.ops // 500:
+        parser.error("each share needs at least 500 operations")
+    run = functools.partial(soak_share, num_ops=-(-args.ops // args.shares), seed=args.seed)
+    with ProcessPoolExecutor(args.shares, multiprocessing.get_context("spawn")) as processes:
+        seen = sum(processes.map(run, range(args.shares)), collections.Counter())
+    print("Passed:", ", ".join(f"{count:,} {name}" for name, count in sorted(seen.items())))
+
+
+if __name__ == "__main__":
+    main()

@@ -5,7 +5,7 @@ from tests.support import soak
 
 
 def test_a_short_soak():
-    seen = soak.soak(4500)
+    seen = soak.soak_share(0, 1200, seed=0) + soak.soak_share(1, 1200, seed=0)
     hard = {"host_hit_tokens", "storage_hit_tokens", "copy_errors", "storage_errors", "moved path"}
     assert hard <= set(seen)
 
