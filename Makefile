@@ -8,8 +8,6 @@ PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 BIN := .venv/bin
 DEMO := .venv-$(ACCELERATOR)
 EXTRA := $(if $(filter cpu,$(ACCELERATOR)),,[$(ACCELERATOR)])
-LIBTPU_PIN := from importlib.metadata import requires; \
-	print(next(r for r in requires("jax") if r.startswith("libtpu")).split(";")[0])
 
 # $(call install,FOLDER,PYTHON,PIP ARGUMENTS)
 define install
@@ -19,7 +17,7 @@ define install
 	@touch $(1)/installed
 endef
 
-.PHONY: demo test lint newest test-newest test-wheel test-tpu soak bench clean
+.PHONY: demo test lint newest test-newest test-wheel test-tpu check-tpu soak bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kvjax generate
@@ -45,11 +43,14 @@ test-wheel: .venv/installed
 	PYTHON=$(BIN)/python bash tests/packaging/run.sh
 
 # Compiles for TPUs with libtpu, offline. See docs/tpu.md.
-# libtpu lives in a folder of its own, since wherever it is importable JAX may start it.
 test-tpu: newest
-	.venv-newest/bin/pip install --quiet --upgrade --no-deps --target .venv-libtpu \
-		"$$(.venv-newest/bin/python -c '$(LIBTPU_PIN)')"
 	sh tests/tpu/run.sh .venv-newest/bin/python .venv-libtpu
+
+# For a machine with a TPU: runs the kernels' suite and benchmarks on the chip.
+check-tpu:
+	$(call install,.venv-tpu,$(PYTHON),-e '.[tpu,test]')
+	.venv-tpu/bin/pytest tests/pallas
+	.venv-tpu/bin/python -m benchmarks.tpu
 
 soak: .venv/installed
 	$(BIN)/python -m tests.support.soak

@@ -25,6 +25,8 @@ from kvjax.errors import (
     UnsupportedError,
 )
 from kvjax.manager import CacheManager, ForwardMode, Sequence, Step, StepInputs, stack_inputs
+from kvjax.manager.events import PageEvent, PageEvents
+from kvjax.metrics import PrometheusCollector
 from kvjax.planning import (
     MHA,
     MLA,
@@ -37,6 +39,7 @@ from kvjax.planning import (
 )
 from kvjax.planning.buckets import Bucket
 from kvjax.prefix.identity import Content, EncoderInput, content_digest
+from kvjax.prefix.radix_cache import RadixCache
 
 if TYPE_CHECKING:
     from kvjax.pallas import backends_used, get_last_loc, write_cache_indices
@@ -47,6 +50,7 @@ if TYPE_CHECKING:
     from kvjax.pools.mamba import LayerState, MambaPool
     from kvjax.pools.mha import DoubleSparseTokenToKVPool, MHATokenToKVPool
     from kvjax.pools.mla import MLATokenToKVPool, NSATokenToKVPool
+    from kvjax.pools.ragged_inputs import ragged_paged_attention_inputs
     from kvjax.pools.table import ReqToTokenPool
     from kvjax.tiers import Tiers
 
@@ -77,9 +81,13 @@ __all__ = [
     "ModelSpec",
     "NSATokenToKVPool",
     "OutOfPagesError",
+    "PageEvent",
+    "PageEvents",
     "PagedTokenToKVPoolAllocator",
     "Plan",
     "PlanError",
+    "PrometheusCollector",
+    "RadixCache",
     "RecurrentState",
     "ReqToTokenPool",
     "Retention",
@@ -101,6 +109,7 @@ __all__ = [
     "fill_token_ids",
     "get_last_loc",
     "plan",
+    "ragged_paged_attention_inputs",
     "select_tokens",
     "stack_inputs",
     "write_cache_indices",
@@ -115,6 +124,7 @@ _DEVICE_HALF = {
     "kvjax.pools.mamba": ("LayerState", "MambaPool"),
     "kvjax.pools.mha": ("DoubleSparseTokenToKVPool", "MHATokenToKVPool"),
     "kvjax.pools.mla": ("MLATokenToKVPool", "NSATokenToKVPool"),
+    "kvjax.pools.ragged_inputs": ("ragged_paged_attention_inputs",),
     "kvjax.pools.table": ("ReqToTokenPool",),
     "kvjax.tiers": ("Tiers",),
 }

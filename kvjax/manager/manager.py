@@ -26,6 +26,7 @@ from kvjax.planning.plans import Plan
 from kvjax.prefix.identity import Content, EncoderInput, Label, encode_label
 from kvjax.prefix.nodes import Track
 from kvjax.prefix.policies import DEFAULT_POLICY, make_policy
+from kvjax.prefix.printing import format_tree
 from kvjax.prefix.radix import RadixTree
 from kvjax.prefix.tokens import Ints, as_int, as_int32
 
@@ -363,6 +364,11 @@ class CacheManager:
             digest.update(seq._identity.namespace + table.token_ids(seq._row).tobytes())
         digest.update(repr((tree.clock, tree.num_created, tree.num_cached)).encode())
         return digest.intdigest() >> 1
+
+    @exclusive
+    def format_tree(self, max_nodes: int = 200) -> str:
+        """Draw the prefix tree. It shows lengths and pages per group, never token ids."""
+        return format_tree(self._tree, self._plan.page_size, max_nodes)
 
     def __repr__(self) -> str:
         stats = self.stats()

@@ -176,7 +176,8 @@ class Planner:
         return not _is_viable(counts) or self._needed_bytes(counts) <= budget
 
     def _check_addressable(self, num_tokens: int) -> None:
-        if any(kind in ("full", "window", "chunked") for kind in self.kinds):
+        slides = "window" in self.kinds or "chunked" in self.kinds
+        if "full" in self.kinds or (slides and self.options.max_window_tokens is None):
             raise PlanError(
                 f"max_total_tokens={num_tokens:,} needs more slots than the {MAX_INDEX:,} that "
                 "int32 can address in one pool, over all its layers. Lower it."
