@@ -158,7 +158,8 @@ class Tiers:
             self._calls.close()
             if self._owns_storage:
                 self._calls.storage.close()
-        self._pool.free()
+        with outside_any_mesh():
+            self._pool.free()
 
     def __enter__(self) -> Self:
         return self

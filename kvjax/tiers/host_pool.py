@@ -81,8 +81,7 @@ class HostPool:
             ]
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
             raise InvalidArgumentError(
-                "The host tier cannot be allocated. Lower host_memory or host_ratio; on GPU, "
-                "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB (64 by default) also limits it."
+                f"The host tier cannot be allocated; lower host_memory or host_ratio. {error}"
             ) from error
 
     def free(self) -> None:
