@@ -176,6 +176,8 @@ def main() -> None:
     parser.add_argument("--scan", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--tiny", action="store_true", help="try it out at a size for any machine")
     args = parser.parse_args()
+    # Memory that is taken piece by piece fragments, and the two 16 GiB buffers no longer fit.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     if args.tiny:
         results = run(LLAMA_8B | TINY, 4, 96, args.scan)
     elif (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0) < 54e9:

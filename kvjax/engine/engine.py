@@ -38,6 +38,8 @@ class Engine:
             raise kvjax.InvalidArgumentError(
                 "The cache and the manager must come from one plan, made for model.config.spec."
             )
+        if self.plan.dp > 1 or self.plan.pp > 1 or self.plan.draft:
+            raise kvjax.UnsupportedError("The reference engine takes no dp, pp or draft model.")
         self.stats = EngineStats()
         self._vocab_size = model.config.vocab_size
         self._overlap = overlap and not self.plan.num_draft_tokens
@@ -194,10 +196,11 @@ class Engine:
     def warm_up(self, *, sampled: bool = False) -> None:
         """Compile every shape of step now; with `sampled`, for temperatures above zero too."""
         self._drain()
-        for bucket in self.plan.buckets:
-            self._runner.run(kvjax.StepInputs.empty(bucket), [] if sampled else None)
         if self.tiers:
             self.cache = self.tiers.warm_up(self.cache)
+        # The first runs twice, since a step's results may be placed unlike its first arguments.
+        for bucket in (self.plan.buckets[0], *self.plan.buckets):
+            self._runner.run(kvjax.StepInputs.empty(bucket), [] if sampled else None)
 
     def backends(self) -> dict[str, tuple[str, ...]]:
         """The back end of each kernel, in the largest decode and prefill steps."""

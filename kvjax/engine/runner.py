@@ -79,7 +79,10 @@ class Runner:
         self.cache = cache
         # Flattened once: walking an NNX module on every call costs more than the dispatch.
         self.weights, self.structure = jax.tree.flatten(model)
-        self._previous = jnp.zeros(cache.plan.max_running_requests, jnp.int32)
+        # Placed as a step's result will be, or the first step would compile a second time.
+        whole = model.norm.weight[...].sharding
+        device = None if isinstance(whole, jax.sharding.SingleDeviceSharding) else whole
+        self._previous = jnp.zeros(cache.plan.max_running_requests, jnp.int32, device=device)
 
     def run(self, inputs: kvjax.StepInputs, requests: Sequence[Request] | None) -> Choice:
         """Dispatch a step without waiting for it. With no `requests`, choose greedily."""
@@ -108,6 +111,5 @@ class Runner:
         return weights
 
     def backends(self, bucket: kvjax.Bucket) -> dict[str, tuple[str, ...]]:
-        step = functools.partial(forward, self.structure)
-        inputs = kvjax.StepInputs.empty(bucket)
-        return kvjax.backends_used(step, self.weights, self.cache, inputs, self._previous)
+        arguments = (self.weights, self.cache, kvjax.StepInputs.empty(bucket), self._previous)
+        return kvjax.backends_used(forward, self.structure, *arguments)

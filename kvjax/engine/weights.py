@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import safetensors
 import xxhash
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 import kvjax
@@ -91,6 +91,11 @@ def _compute_dtype(dtype: DTypeLike | None) -> np.dtype:
 def _sharding(weight: Weight, mesh: Mesh | None) -> NamedSharding | None:
     if mesh is None:
         return None
+    if "tp" not in mesh.axis_names or any(kind != AxisType.Auto for kind in mesh.axis_types):
+        raise kvjax.InvalidArgumentError(
+            "The mesh needs an automatic axis named 'tp', and no other kind of axis: "
+            "jax.make_mesh((n,), ('tp',), (jax.sharding.AxisType.Auto,))."
+        )
     axes: list[str | None] = [None] * len(weight.shape)
     if weight.split_axis is not None and not weight.shape[weight.split_axis] % mesh.shape["tp"]:
         axes[weight.split_axis] = "tp"
