@@ -18,6 +18,9 @@ TILE = (SUBLANES, LANES)
 MAX_SCALARS = 1 << 17
 """The int32s that a kernel may keep in SMEM, which holds twice as many."""
 
+# Two DMAs that share an entry of the vector clock count as ordered, and by default all do.
+_INTERPRETER = pltpu.InterpretParams(detect_races=True, vector_clock_size=256)
+
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 IN_SMEM = pl.BlockSpec(memory_space=pltpu.SMEM)
 
@@ -46,7 +49,7 @@ def tpu_call(
         compiler_params=pltpu.CompilerParams(
             dimension_semantics=("arbitrary",), vmem_limit_bytes=vmem_limit_bytes
         ),
-        interpret=pltpu.InterpretParams(detect_races=True) if interpret else False,
+        interpret=_INTERPRETER if interpret else False,
         name=name,
     )
 

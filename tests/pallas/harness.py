@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 
 import jax
 import numpy as np
@@ -72,11 +73,8 @@ class Runner:
         assert {"gpu": "mosaic_gpu", "tpu": "tpu_custom_call"}[self.backend] in text
 
     def _interpret(self, op, args):
-        with simulated_gpu() if self.backend == "gpu" else contextlib.nullcontext():
-            result = jax.device_get(jax.jit(functools.partial(op, interpret=True))(*args))
-        if self.backend == "tpu":
-            assert not tpu_races_found()
-        return result
+        with simulated_gpu() if self.backend == "gpu" else no_tpu_races():
+            return jax.device_get(jax.jit(functools.partial(op, interpret=True))(*args))
 
 
 def _has_kernels():
@@ -85,11 +83,12 @@ def _has_kernels():
     return PLATFORM == "tpu" or (capability == "9.0" and jax.__version_info__ >= (0, 11))
 
 
-def tpu_races_found():
-    """Whether the last kernel that the TPU interpreter ran had a race. JAX has no public query."""
-    from jax._src.pallas.mosaic.interpret import interpret_pallas_call
-
-    return interpret_pallas_call.races.races_found
+@contextlib.contextmanager
+def no_tpu_races():
+    """The newest TPU interpreter raises on a race, but older ones only print it."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        yield
+    assert "RACE DETECTED" not in printed.getvalue(), printed.getvalue()
 
 
 def assert_same_bits(actual, expected):

@@ -35,7 +35,9 @@ CASES = [
     Case("window", seqs=LONG, page_size=32, window=100, kv_heads=1, q_heads=2),
     Case("window-1", seqs=SHORT, window=1, backends=XLA),
     Case("chunk", seqs=MIXED, chunk=48),
-    Case("cap-sinks-scale", seqs=SHORT, soft_cap=3.0, sinks=True, scale=0.11),
+    Case(
+        "cap-sinks-scale", seqs=SHORT, kv_heads=4, q_heads=8, soft_cap=3.0, sinks=True, scale=0.11
+    ),
     Case("sinks-window-decode", seqs=DECODE, sinks=True, window=128, head_dim=64, q_heads=16),
     Case("cross", seqs=((1, 50), (20, 7), (3, 0), (4, 200)), causal=False),
     Case("fp8", seqs=SHORT, kv_heads=3, q_heads=6, as_bits=True, packed=True, **FP8),
@@ -48,7 +50,7 @@ CASES = [
     Case("tree", seqs=((6, 130), (1, 3), (4, 4), (20, 40)), tree=6, backends=XLA),
     Case("tree-window", seqs=((8, 50), (7, 9)), tree=8, window=3, backends=XLA),
     Case("tree-chunk", seqs=((8, 51), (7, 20)), tree=8, chunk=16, backends=XLA),
-    Case("table-beyond-smem", seqs=((1, 20), (3, 40)), columns=1 << 16),
+    Case("table-beyond-smem", seqs=((1, 2100), (3, 4130)), window=100, columns=1 << 16),
 ]
 
 

@@ -6,9 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from kvjax.pallas import rows as rows_module
 from kvjax.pallas.rows import Rows
-from tests.pallas.harness import PLATFORM, tpu_races_found
+from tests.pallas.harness import PLATFORM, no_tpu_races
 
 # A page's stored shape, the shape of its contents if that differs, and the axes that are indexed.
 BUFFERS = {
@@ -23,8 +22,12 @@ NUM_PAGES = 9
 
 @pytest.mark.parametrize("interpret", [False, True] if PLATFORM == "cpu" else [False])
 @pytest.mark.parametrize("name", BUFFERS)
+@no_tpu_races()
 def test_rows_are_written_and_read_back(name, interpret, monkeypatch):
-    monkeypatch.setattr(rows_module, "_MAX_STAGED_UNITS", 5)  # So that units span chunks.
+    # Small limits, so that the work spans chunks, calls and batches of DMAs.
+    monkeypatch.setattr("kvjax.pallas.rows._MAX_STAGED_UNITS", 5)
+    monkeypatch.setattr("kvjax.pallas.rows_tpu._UNITS_PER_CALL", 7)
+    monkeypatch.setattr("kvjax.pallas.rows_tpu._UNITS_IN_FLIGHT", 3)
     page_shape, content_shape, depth = BUFFERS[name]
     rng, shape = np.random.default_rng(0), (NUM_PAGES, *(content_shape or page_shape))
     expected = rng.integers(1 << 16, size=shape, dtype=np.uint16)
@@ -45,9 +48,7 @@ def test_rows_are_written_and_read_back(name, interpret, monkeypatch):
     written = jax.jit(rows.put)(store(expected), targets, new)
     expected[tuple(part[:8] for part in index)] = new[:8]
     np.testing.assert_array_equal(written, store(expected))
-    assert not (interpret and tpu_races_found())
 
     batched = tuple(part.reshape(2, 5) for part in index)
     read = jax.jit(jax.vmap(rows.take, (None, 0)))(written, batched)
     np.testing.assert_array_equal(read, expected[batched])
-    assert not (interpret and tpu_races_found())
