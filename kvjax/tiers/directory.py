@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import heapq
 import os
 import re
 import secrets
@@ -17,8 +18,10 @@ from kvjax.tiers.storage import MAX_VALUE_BYTES, Bytes, Storage, check_entries, 
 
 _BLOCK_BYTES = 4096
 _LOCK_SECONDS = 10.0
+_MAX_VICTIMS = 1 << 18
 _SHARD = re.compile(r"[0-9a-f]{2}")
-_FILE = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{16}\.tmp)")
+_VALUE = re.compile(r"[0-9a-f]{64}\.kv")
+_DRAFT = re.compile(r"[0-9a-f]{64}\.[0-9a-f]{16}\.tmp")
 
 
 class DirectoryStorage(Storage):
@@ -41,7 +44,7 @@ class DirectoryStorage(Storage):
         with self._reporting("open"):
             self._make_root()
             with self._locked() as usage:
-                self._scan(usage)
+                self._live_drafts(usage)
                 self._make_room(usage, 0)
 
     def __repr__(self) -> str:
@@ -66,7 +69,7 @@ class DirectoryStorage(Storage):
         path, size = self._path(key), memoryview(value).nbytes
         if _on_disk(size) > self._max_bytes:
             raise StorageError(f"A value of {size} bytes does not fit in {self!r}.")
-        draft = f"{path.removesuffix('.kv')}.{secrets.token_hex(8)}.tmp"
+        draft = f"{self._root}/{key}.{secrets.token_hex(8)}.tmp"
         with self._reporting("write to"), contextlib.ExitStack() as stack:
             stack.callback(self._discard, draft)
             self._make_root()
@@ -105,9 +108,9 @@ class DirectoryStorage(Storage):
         with self._reporting("clear"):
             self._make_root()
             with self._locked() as usage:
+                for entry in self._values():
+                    _remove(usage, entry.path)
                 self._scan(usage)
-                while self._victims:
-                    _remove(usage, self._victims.pop()[1])
 
     def _path(self, key: str) -> str:
         return f"{self._root}/{check_key(key)[:2]}/{key}.kv"
@@ -153,29 +156,33 @@ class DirectoryStorage(Storage):
                 _remove(usage, path)
 
     def _scan(self, usage: "_Usage") -> None:
-        """Recount the bytes in use, list the values by age, and delete dead writers' drafts."""
-        victims, total = [], 0
-        for entry in self._own_files():
-            is_draft = entry.name.endswith(".tmp")
-            if is_draft and _is_abandoned(entry.path):
-                os.unlink(entry.path)
-                continue
-            status = entry.stat(follow_symlinks=False)
-            total += _on_disk(status.st_size)
-            if not is_draft:
-                victims.append((status.st_mtime_ns, entry.path))
-        self._victims = sorted(victims, reverse=True)
+        """Recount the bytes in use, and list the oldest values."""
+        total = sum(map(_size_on_disk, self._live_drafts(usage)))
+
+        def values() -> Iterator[tuple[int, str]]:
+            nonlocal total
+            for entry in self._values():
+                status = entry.stat(follow_symlinks=False)
+                total += _on_disk(status.st_size)
+                yield status.st_mtime_ns, entry.path
+
+        self._victims = heapq.nsmallest(_MAX_VICTIMS, values())[::-1]
         usage.set(total)
 
-    def _own_files(self) -> Iterator[os.DirEntry[str]]:
+    def _live_drafts(self, usage: "_Usage") -> list[str]:
+        """Delete the drafts of writers that have died, and return the others."""
+        drafts = [entry.path for entry in _files(self._root, _DRAFT)]
+        for draft in filter(_is_abandoned, drafts):
+            _remove(usage, draft)
+        return list(filter(os.path.lexists, drafts))
+
+    def _values(self) -> Iterator[os.DirEntry[str]]:
         for shard in list(os.scandir(self._root)):
             if _SHARD.fullmatch(shard.name) and shard.is_dir(follow_symlinks=False):
-                for entry in list(os.scandir(shard)):
-                    if _FILE.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                        yield entry
+                yield from _files(shard.path, _VALUE)
 
     def _make_room(self, usage: "_Usage", size: int) -> None:
-        """One scan supplies victims for a whole turnover, so a write costs O(log n) on average."""
+        """One scan supplies the victims for many writes."""
         scanned = False
         while usage.bytes + size > self._max_bytes:
             if self._victims:
@@ -183,11 +190,11 @@ class DirectoryStorage(Storage):
                 with contextlib.suppress(FileNotFoundError):
                     if scanned or os.lstat(path).st_mtime_ns == last_use:
                         _remove(usage, path)
-            elif scanned:
+                continue
+            self._scan(usage)
+            scanned = True
+            if not self._victims and usage.bytes + size > self._max_bytes:
                 raise StorageError(f"Unfinished writes fill {self!r}. Raise max_size.")
-            else:
-                self._scan(usage)
-                scanned = True
 
 
 class _Usage:
@@ -209,6 +216,11 @@ class _Usage:
 
     def _record(self) -> Bytes:
         return b"".join(n.to_bytes(8, "little") for n in (self.bytes, 2**64 - 1 - self.bytes))
+
+
+def _files(folder: str | Path, name: re.Pattern[str]) -> list[os.DirEntry[str]]:
+    entries = os.scandir(folder)
+    return [e for e in entries if name.fullmatch(e.name) and e.is_file(follow_symlinks=False)]
 
 
 def _open_plain(path: str, flags: int) -> int:

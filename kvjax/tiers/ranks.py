@@ -17,7 +17,7 @@ def default_agreement(cache: Any) -> Agree:
 
 def minimum_over_processes(values: np.ndarray) -> np.ndarray:
     # Few lengths, so few compilations.
-    size = 64 << 3 * -(-max(0, (len(values) - 1).bit_length() - 6) // 3)
+    size = max(64, 1 << (len(values) - 1).bit_length())
     gathered = multihost_utils.process_allgather(np.pad(values, (0, size - len(values))))
     return np.asarray(gathered).min(axis=0)[: len(values)]
 

@@ -33,7 +33,8 @@ def child(folder, code):
     return subprocess.Popen([sys.executable, "-c", setup + code, str(folder)])
 
 
-def test_the_cap_holds_across_restarts(tmp_path):
+def test_the_cap_holds_across_restarts(tmp_path, monkeypatch):
+    monkeypatch.setattr(directory, "_MAX_VICTIMS", 4)
     for restart in range(2):
         store = DirectoryStorage(tmp_path, max_size=10 * BLOCK)
         for n in range(100 * restart, 100 * restart + 100):
@@ -81,7 +82,7 @@ def test_a_writer_killed_before_it_finishes_leaves_nothing(tmp_path):
 
 def test_a_live_writers_draft_is_kept_and_counted(tmp_path):
     DirectoryStorage(tmp_path).set(key(0), b"x")
-    draft = files(tmp_path)[0].with_name(f"{key(0)}.{'0' * 16}.tmp")
+    draft = tmp_path / "kvjax-v1" / f"{key(0)}.{'0' * 16}.tmp"
     with draft.open("wb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         store = DirectoryStorage(tmp_path, max_size=BLOCK)
