@@ -141,7 +141,7 @@ def _table(outcomes: list[Outcome], num_requests: int, token_bytes: int | None) 
         memory = f" ({format_bytes(capacity * token_bytes)})" if token_bytes else ""
         table.add_row(f"{capacity:,}{memory}", *(f"{outcome.hit_rate:.1%}" for outcome in row))
     if too_long := max(outcome.num_too_long for outcome in outcomes):
-        table.caption = f"Up to {too_long:,} requests were larger than the cache, and missed."
+        table.caption = f"Missed as too long: up to {too_long:,} requests"
     return table
 
 

@@ -158,10 +158,12 @@ def _check_drafts(
 
 def _check_parents(draft_parents: Any, lens: np.ndarray, width: int) -> np.ndarray:
     try:
+        # Shifted by one, since `_ragged` takes no negatives. Any that remain go out of range.
         shifted = [np.asarray(parents) + 1 for parents in draft_parents]
+        shifted = [np.where(parents < 0, width + 1, parents) for parents in shifted]
     except (TypeError, ValueError) as error:
         raise InvalidArgumentError("draft_parents must hold a list per sequence.") from error
-    given, parents = _ragged(shifted, len(lens), width, "draft_parents (plus one)")
+    given, parents = _ragged(shifted, len(lens), width, "draft_parents")
     used = np.arange(width) < lens[:, None]
     wrong = (given != lens) | (used & ((parents < 0) | (parents > np.arange(width)))).any(axis=1)
     if wrong.any():

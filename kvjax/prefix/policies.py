@@ -93,7 +93,8 @@ class Adaptive(Policy):
 
 
 def _log_odds(chance: float) -> float:
-    chance = min(max(chance, 0.02), 0.98)
+    # Near certainty, small errors in the chance would make large differences in the odds.
+    chance = min(max(chance, 0.02), 0.85)
     return math.log(chance / (1 - chance))
 
 

@@ -118,7 +118,7 @@ class RadixCache:
             self._tree.unpin(last)
 
     def evict(self, num_tokens: int) -> int:
-        """Free `num_tokens` unlocked slots, in whole pages, or as many as there are. Says how many."""
+        """Free up to `num_tokens` unlocked slots, rounded up to pages. Returns how many."""
         tree, wanted = self._tree, -(-as_int(num_tokens, "num_tokens") // self._size)
         before = tree.num_cached[0]
         while (left := wanted - before + tree.num_cached[0]) and (leaf := tree.leaves.first()):
