@@ -20,20 +20,12 @@ import jax
 import numpy as np
 
 import kvjax
+from benchmarks.engine import LLAMA_8B
 from kvjax.engine import Engine, Sampling, random_model
 from kvjax.prefix.eviction import make_room
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 32768,
-}
-TINY = LLAMA_8B | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 64}
+FULL = LLAMA_8B | {"max_position_embeddings": 32768}
+TINY = FULL | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 64}
 TINY |= {"num_hidden_layers": 2}
 REPEATS = 5
 rng = np.random.default_rng(0)
@@ -163,7 +155,7 @@ def main() -> None:
     if jax.default_backend() != "gpu" and not args.tiny:
         results = {"skipped": "needs a GPU"}
     else:
-        config, prefix = (TINY, 512) if args.tiny else (LLAMA_8B, 16384)
+        config, prefix = (TINY, 512) if args.tiny else (FULL, 16384)
         plan = kvjax.plan(
             kvjax.ModelSpec.from_hf(config),
             max_total_tokens=prefix + 1024,

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from kvjax.tiers.cuda_memory import MappedMemory
 
@@ -84,7 +84,7 @@ class _DonatedPages(HostPages):
     _pool: jax.Array
 
     def __init__(self, device: jax.Device) -> None:
-        self._device, self._host = SingleDeviceSharding(device), pinned_memory(device)
+        self._device, self._host = make_single_device_sharding(device), pinned_memory(device)
 
     def snapshot(self, pages: np.ndarray) -> Block:
         return jax.device_put(self.get(pages), self._host)
@@ -114,7 +114,7 @@ class PinnedPages(_DonatedPages):
 def pinned_copies(device: jax.Device) -> tuple[Any, Any]:
     return (
         jax.jit(_put_slices, donate_argnums=0, out_shardings=pinned_memory(device)),
-        jax.jit(_get_slices, out_shardings=SingleDeviceSharding(device)),
+        jax.jit(_get_slices, out_shardings=make_single_device_sharding(device)),
     )
 
 

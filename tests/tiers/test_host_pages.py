@@ -30,7 +30,7 @@ def allocate(request, monkeypatch):
         pytest.skip("needs CUDA")
     if DEVICE.platform == "cpu":
         # The same compiled copies, over ordinary memory.
-        monkeypatch.setattr(host_pages, "pinned_memory", jax.sharding.SingleDeviceSharding)
+        monkeypatch.setattr(host_pages, "pinned_memory", jax.sharding.make_single_device_sharding)
         monkeypatch.setattr(host_pages, "MappedMemory", lambda _, *layout: jnp.zeros(*layout))
         monkeypatch.setattr(MappedPages, "_memory", property(lambda _: None, lambda *_: None))
     kind = PinnedPages if request.param == "pinned" else MappedPages
