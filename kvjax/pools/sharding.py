@@ -101,7 +101,8 @@ def allocate(
         sharding = NamedSharding(where.mesh, where.spec(split))
         return _filler(global_shape(shape, split, where), dtype, fill, sharding)()
     if where is not None:
-        return _filler(tuple(shape), dtype, fill, jax.sharding.SingleDeviceSharding(where))()
+        with jax.default_device(where):
+            return jax.device_put(_filler(tuple(shape), dtype, fill, None)(), where)
     array = _filler(tuple(shape), dtype, fill, None)()
     # A step's results are committed to their device if any argument is. Starting out that way
     # keeps the second call from compiling again. Nothing is copied.

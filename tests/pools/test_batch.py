@@ -7,10 +7,10 @@ from kvjax.manager.manager import CacheManager
 from kvjax.planning import MHA, LayerSpec, Retention
 from kvjax.pools.batch import compute_position, fill_token_ids
 from kvjax.pools.cache import KVCache
-from tests.support.pool_model import quick_jit, small_plan
+from tests.support.pool_model import small_plan
 
 LAYERS = LayerSpec(MHA(1, 8, 8)), LayerSpec(MHA(1, 4, 4), Retention("window", 3))
-begin, fill = quick_jit(KVCache.begin), quick_jit(fill_token_ids)
+begin, fill = jax.jit(KVCache.begin), jax.jit(fill_token_ids)
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_the_batch_agrees_with_the_hosts_description(running, counts):
     assert batch.seq_indices.tolist() == [0] * counts[0] + [1] + [-1] * padding
     for group in range(2):
         assert batch.slots[group].tolist() == [*step.slots(group), *[-1] * padding]
-    derived = quick_jit(lambda b: (b.query_lens, b.last_token_indices, b.num_seqs))(batch)
+    derived = jax.jit(lambda b: (b.query_lens, b.last_token_indices, b.num_seqs))(batch)
     assert [x.tolist() for x in derived] == [[*counts, 0, 0], [n - 2, *[n - 1] * 3], 2]
     assert batch.seq_lens.tolist() == [7 + counts[0], 6, 0, 0]
 

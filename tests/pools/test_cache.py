@@ -175,6 +175,11 @@ FORMATS = {
     "nsa packed": ([NSA] * 2, {"kv_dtype": "fp8_e4m3"}, EXTRAS),
     "nsa plain": ([LayerSpec(MLA(16, 4, 8, 0, False, False))] * 2, {"kv_dtype": "fp8_e4m3"}, {}),
     "labels": ([FULL, LayerSpec(MHA(2, 8, 8, 4), WINDOW.retention)], {"kv_dtype": "fp8_e4m3"}, {}),
+    "tpu flattened pages": (
+        [LayerSpec(NSA.attention, state=STATE)],
+        {"platform": "tpu-v5e", "kv_dtype": "fp8_e4m3"},
+        {},
+    ),
     "tpu": ([LayerSpec(MHA(1, 16, 8)), LayerSpec(MLA(8, 4))], {"platform": "tpu-v6e"}, {}),
 }
 

@@ -6,9 +6,9 @@ from kvjax.allocators.slots import TokenToKVPoolAllocator
 from kvjax.errors import InvalidArgumentError
 from kvjax.pools.mamba import LayerState, MambaPool
 from kvjax.testing import assert_in_place
-from tests.support.pool_model import quick_jit
+from tests.support.pool_model import jit_as_deployed
 
-write, read = quick_jit(MambaPool.write), quick_jit(MambaPool.read)
+write, read = jax.jit(MambaPool.write), jax.jit(MambaPool.read)
 
 
 def create(size=3):
@@ -38,7 +38,7 @@ def test_states_keep_their_types_and_slot_0_and_padding_stay_zero():
     pool = write(create(), 1, np.array([3, 0, -1]), states([5, 6, 7]))
     assert_holds(pool, 1, [3, 0, -1], [5, 0, 0])
     assert_holds(pool, 0, [3, 0, -1], [0, 0, 0])
-    everything = quick_jit(lambda pool: pool.mamba2_layer_cache(1))(pool)
+    everything = jax.jit(lambda pool: pool.mamba2_layer_cache(1))(pool)
     assert [str(x.dtype) for x in jax.tree.leaves(everything)] == ["bfloat16"] * 2 + ["float32"]
     assert np.asarray(everything.temporal)[:, 0, 0, 0].tolist() == [0, 0, 0, 5] + [0] * 6
 
@@ -58,7 +58,7 @@ def test_a_new_owner_gets_zeros_and_a_fork_gets_a_copy():
 
 
 def test_the_accepted_drafts_state_becomes_the_requests():
-    @quick_jit
+    @jax.jit
     def verify(pool, accepted):
         slots = pool.intermediate_slots([1, 0])
         pool = pool.write(1, slots, states([[1, 2, 3], [4, 5, 6]]))
@@ -69,9 +69,7 @@ def test_the_accepted_drafts_state_becomes_the_requests():
 
 def test_host_copies_round_trip():
     copy = write(create(), 1, np.array([1, 2, 3]), states([5, 6, 7])).get_cpu_copy([3, 1])
-    assert_holds(
-        quick_jit(MambaPool.load_cpu_copy)(create(), copy, [1, 2]), 1, [1, 2, 3], [7, 5, 0]
-    )
+    assert_holds(jax.jit(MambaPool.load_cpu_copy)(create(), copy, [1, 2]), 1, [1, 2, 3], [7, 5, 0])
 
 
 def test_a_recurrence_whose_output_uses_the_old_state_is_in_place():
@@ -83,7 +81,7 @@ def test_a_recurrence_whose_output_uses_the_old_state_is_in_place():
             out += state.temporal.sum(axis=1) + state.conv[0].sum()
         return pool.copy_from(slots, slots[::-1]), out
 
-    assert_in_place(jax.jit(step, donate_argnums=0), create(), np.array([1, 2]))
+    assert_in_place(jit_as_deployed(step), create(), np.array([1, 2]))
 
 
 def test_bad_input_is_refused():

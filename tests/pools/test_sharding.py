@@ -1,6 +1,5 @@
 """Tensor, data and pipeline parallelism on virtual devices."""
 
-import functools
 import re
 
 import jax
@@ -16,8 +15,8 @@ from kvjax.planning import MHA, MLA, LayerSpec, RecurrentState, Retention, State
 from kvjax.pools.attention import attend
 from kvjax.pools.cache import KVCache
 from kvjax.testing import assert_in_place, assert_no_recompile, dense_attention
-from tests.support.pool_generate import generate, toy_plan
-from tests.support.pool_model import NUM_HEADS, Model, quick_jit, small_plan
+from tests.support.pool_generate import generate, tokens_of_one_device, toy_plan
+from tests.support.pool_model import NUM_HEADS, Model, small_plan
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
 
@@ -100,7 +99,7 @@ def test_a_step_may_be_inside_a_shard_map_of_its_own(manual):
     inputs = manager.prepare([manager.admit(range(7))], 7).inputs
     if not manual:
         assert_in_place(step, cache, inputs, q, k)
-    _, out = quick_jit(step)(cache, inputs, q, k)
+    _, out = jax.jit(step)(cache, inputs, q, k)
     np.testing.assert_allclose(out, dense_attention(q, k, k, lens=[7]), atol=1e-5)
 
 
@@ -119,11 +118,6 @@ def test_pipeline_stages_hold_their_own_layers_and_share_one_manager():
         np.testing.assert_array_equal(ours.packed, theirs.packed)
     with pytest.raises(InvalidArgumentError, match=r"on pipeline stage 1.*\[2\]"):
         attend(np.ones((16, 4, 8)), stages[1].cache, 0, stages[1].batch)
-
-
-@functools.cache
-def tokens_of_one_device():
-    return generate(toy_plan())[0]
 
 
 @pytest.mark.parametrize(("dp", "tp"), [(1, 8), (4, 2)])

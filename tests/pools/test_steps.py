@@ -16,7 +16,7 @@ from kvjax.pools import device
 from kvjax.pools.attention import attend, select_tokens
 from kvjax.pools.cache import KVCache
 from kvjax.testing import assert_in_place, dense_attention, tiny_step
-from tests.support.pool_model import quick_jit
+from tests.support.pool_model import jit_as_deployed
 
 FULL, WINDOW = LayerSpec(MHA(2, 16, 16)), LayerSpec(MHA(2, 16, 16), Retention("window", 3))
 STATE = RecurrentState((StateTensor((16, 4), "bf16"),), StateTensor((4, 4), "float32"))
@@ -85,7 +85,7 @@ def test_no_step_copies_a_pool(layer, kv_dtype, kind, scan):
     bucket = max((b for b in plan.buckets if b.kind == kind), key=lambda b: b.num_tokens)
     cache = jax.eval_shape(lambda: KVCache.create(plan))
     x = jax.ShapeDtypeStruct((bucket.num_tokens, 2, 64), jnp.bfloat16)
-    step = quick_jit(functools.partial(large_step, scan=scan), donate_argnums=0)
+    step = jit_as_deployed(functools.partial(large_step, scan=scan))
     assert_in_place(step, cache, StepInputs.empty(bucket), x)
 
 
@@ -95,7 +95,7 @@ def hybrid():
 
 
 def test_a_traced_layer_works_within_its_group_and_is_loud_outside_it(hybrid):
-    @quick_jit
+    @jax.jit
     def run(cache, batch):
         def layer(cache, index):
             x = X * (index + 1)

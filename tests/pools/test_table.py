@@ -1,14 +1,14 @@
+import jax
 import numpy as np
 import pytest
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.pools.table import ReqToTokenPool
 from kvjax.testing import assert_in_place
-from tests.support.pool_model import quick_jit
 
 
 def test_prefill_then_several_decoded_tokens_after_an_encoders_slots():
-    @quick_jit
+    @jax.jit
     def fill(table):
         rows, encoder = [2, 0], [3, 0]
         table = table.write((2, slice(0, 3)), [70, 71, 72]).write(([1, -1], [4, 0]), [9, 9])
@@ -29,7 +29,7 @@ def test_prefixes_are_written_in_place():
         return table.write_cache_indices([5], [1], [2], [1], [np.array([3, 4])])
 
     table = ReqToTokenPool.create(2, 4)
-    assert quick_jit(step)(table).req_to_token.tolist() == [[0, 0, 0, 0], [3, 4, 5, 0]]
+    assert jax.jit(step)(table).req_to_token.tolist() == [[0, 0, 0, 0], [3, 4, 5, 0]]
     assert_in_place(step, table)
 
 

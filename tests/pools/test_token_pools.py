@@ -14,7 +14,7 @@ from kvjax.pools.mha import DoubleSparseTokenToKVPool, MHATokenToKVPool
 from kvjax.pools.mla import MLATokenToKVPool, NSATokenToKVPool
 from kvjax.testing import assert_in_place, dense_attention
 from tests.support.pool_formats import E4M3, fp4_bytes, fp8_blocks, nsa_bytes, through, through_nsa
-from tests.support.pool_model import quick_jit
+from tests.support.pool_model import jit_as_deployed
 
 SHAPE = {"page_size": 4, "layer_num": 2, "start_layer": 5}
 MHA = functools.partial(MHATokenToKVPool.create, head_num=2, head_dim=32, v_head_dim=16, **SHAPE)
@@ -60,7 +60,7 @@ def test_round_trip_attention_moves_and_host_copies(name):
     create, options, tolerance = POOLS[name]
     pool = create(16, **options)
 
-    @quick_jit
+    @jax.jit
     def use(pool):
         pool = store(pool, 6, LOC)
         moved = pool.move_kv_cache([17, 18, 16, 9, -1], [16, 17, 18, 4, 5]).move_pages(
@@ -82,7 +82,7 @@ def test_round_trip_attention_moves_and_host_copies(name):
     sources[[17, 18, 16, 9]] = 16, 17, 18, 4
     sources[12:16], sources[4:8] = sources[4:8].copy(), sources[16:20]
     copy, after = pool.get_cpu_copy(sources), moved.get_cpu_copy(np.arange(20))
-    loaded = quick_jit(lambda pool, copy: pool.load_cpu_copy(copy, np.arange(20)))(pool, copy)
+    loaded = jax.jit(lambda pool, copy: pool.load_cpu_copy(copy, np.arange(20)))(pool, copy)
     for buffer, ours, theirs in zip(
         pool.layout.buffers, loaded.buffers, moved.buffers, strict=True
     ):
@@ -104,11 +104,11 @@ def test_reading_and_then_writing_is_in_place(name):
 
     # In the device's own layout: XLA on CPU would widen a TPU's fp8 to update it.
     pool = jax.eval_shape(lambda: create(1 << 18, dtype=options["dtype"]))
-    assert_in_place(quick_jit(step, donate_argnums=0), pool, LOC)
+    assert_in_place(jit_as_deployed(step), pool, LOC)
 
 
 def test_fp4_bytes_lie_where_they_are_documented():
-    copy = quick_jit(store, static_argnums=1)(MHA(16, dtype="fp4"), 5, LOC).get_cpu_copy(LOC[:6])
+    copy = jax.jit(store, static_argnums=1)(MHA(16, dtype="fp4"), 5, LOC).get_cpu_copy(LOC[:6])
     for name, values in (("k", K), ("v", V)):
         packed, scales = fp4_bytes(values[:6])
         np.testing.assert_array_equal(copy[name][0], packed)
@@ -122,7 +122,7 @@ def test_nsa_pages_are_laid_out_as_documented():
     loc, rows = np.array([128, 129, 191]), normal(3, 1, 576)
     keys, scales = fp8_blocks(INDEX_KEY[:3])
 
-    @quick_jit
+    @jax.jit
     def fill(pool):
         pool = pool.set_kv_buffer(0, loc, rows).set_index_key(0, loc[:1], INDEX_KEY[:1])
         pool = pool.set_index_k_scale_buffer(0, loc[1:], keys[1:], scales[1:, 0])
@@ -148,7 +148,7 @@ def test_top_k_spans_blocks_and_finds_the_best_of_a_long_sequence():
     keys, q, weights = normal(length, 8), normal(2, 3, 8), np.abs(normal(2, 3))
     batch = RaggedBatch(pages[None], np.array([0]), np.array([length]), np.array([0, 2]), 2)
 
-    @quick_jit
+    @jax.jit
     def select(pool):
         return pool.set_index_key(5, loc, keys).select_tokens(q, 5, batch, weights=weights, top_k=9)
 
@@ -162,7 +162,7 @@ def test_fp8_saturates_and_applies_each_layers_scales(dtype, largest):
     pool = LABELS(16, dtype=dtype).with_scales([1, 4], [1, 0.5])
     k = jnp.full((2, 2, 32), 1e6) * jnp.array([1.0, -1.0])[:, None, None]
 
-    @quick_jit
+    @jax.jit
     def use(pool, layer):
         pool = pool.set_kv_buffer(layer, [18, 19], k, k[..., :16], k[..., :4])
         return *pool.read(layer, [18, 19]), pool.get_label_buffer(layer)[18:]
@@ -175,7 +175,7 @@ def test_fp8_saturates_and_applies_each_layers_scales(dtype, largest):
 
 
 def test_traced_ids_out_of_range_touch_no_other_layer():
-    @quick_jit
+    @jax.jit
     def use(pool, layer, loc):
         pool = pool.set_kv_buffer(layer, loc, K[:2], V[:2])
         return pool.buffers[0], pool.read(layer, loc)[0]
@@ -192,7 +192,7 @@ def test_traced_ids_out_of_range_touch_no_other_layer():
 def test_buffer_descriptions_point_at_each_layers_pages_and_survive_a_step():
     pool = NSA(16, dtype="fp8_e4m3")
     infos = pool.get_contiguous_buf_infos()
-    pool = quick_jit(store, static_argnums=1, donate_argnums=0)(pool, 6, LOC)
+    pool = jax.jit(store, static_argnums=1, donate_argnums=0)(pool, 6, LOC)
     assert pool.get_contiguous_buf_infos() == infos
     assert infos.page_bytes == [4 * 52] * 2 + [4 * 132] * 2
     assert sum(infos.lengths) == pool.get_kv_size_bytes()

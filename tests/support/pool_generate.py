@@ -2,7 +2,6 @@
 
 import functools
 import json
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,8 @@ from kvjax.planning import MHA, LayerSpec
 from kvjax.pools.attention import attend
 from kvjax.pools.batch import fill_token_ids
 from kvjax.pools.cache import KVCache
-from tests.support.pool_model import quick_jit, small_plan
+from tests.support.pool_model import small_plan
+from tests.support.two_hosts import join
 
 PROMPTS = [[1, 2, 3, 4, 5, 6], [9, 8, 7], [4, 4, 5, 1, 30]]
 VOCAB, WIDTH, NUM_STEPS = 64, 64, 6
@@ -54,7 +54,7 @@ def generate(plan, mesh=None):
     cache, managers = KVCache.create(plan, mesh=mesh), [CacheManager(plan) for _ in range(plan.dp)]
     seqs = [managers[i % plan.dp].admit(prompt) for i, prompt in enumerate(PROMPTS)]
     replicas = [(manager, seqs[i :: plan.dp]) for i, manager in enumerate(managers)]
-    step, fingerprints = quick_jit(forward, donate_argnums=0), []
+    step, fingerprints = jax.jit(forward, donate_argnums=0), []
     sampled = np.zeros(plan.dp * 4, np.int32)
     for number in range(NUM_STEPS + 1):
         steps = [
@@ -71,20 +71,13 @@ def generate(plan, mesh=None):
     return [seq.token_ids[-NUM_STEPS:].tolist() for seq in seqs], fingerprints
 
 
-def main(address, process):
-    # Left alone, the collectives would listen on whatever address the host's name has.
-    bindings = jax._src.lib._jax
-    bindings.make_gloo_tcp_collectives = functools.partial(
-        bindings.make_gloo_tcp_collectives, hostname="127.0.0.1"
-    )
-    jax.distributed.initialize(
-        address,
-        num_processes=2,
-        process_id=process,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=address,
-        initialization_timeout=300,
-    )
+@functools.cache
+def tokens_of_one_device():
+    return generate(toy_plan())[0]
+
+
+def main():
+    join()
     # With no budget given, the hosts agree on the least memory that any of them has.
     plan = toy_plan(dp=2, tp=2, mem_fraction_static=0.5)
     mesh = jax.make_mesh((2, 2), ("tp", "dp"), (AxisType.Auto,) * 2)
@@ -94,4 +87,4 @@ def main(address, process):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main()

@@ -7,6 +7,7 @@ is the sum of such values over the prefix.
 
 import functools
 import itertools
+import os
 from typing import NamedTuple
 
 import jax
@@ -28,11 +29,14 @@ from tests.support.pool_formats import through, through_fp8_blocks, through_nsa
 NUM_HEADS, INDEX_HEADS, TOP_K = 8, 4, 5
 
 
-def quick_jit(fn, **options):
-    """`jax.jit` without most of LLVM's work, which takes far longer than these tests run."""
-    quick = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(fn, compiler_options=quick if on_cpu else None, **options)
+def jit_as_deployed(step):
+    """`jax.jit` with the first argument donated, and with the scatters that users get.
+
+    To save time the suite switches to XLA's older ones, which could hide a copy.
+    """
+    is_switched = "xla_cpu_use_fusion_emitters" in os.environ.get("XLA_FLAGS", "")
+    options = {"xla_cpu_use_fusion_emitters": True} if is_switched else None
+    return jax.jit(step, donate_argnums=0, compiler_options=options)
 
 
 @functools.lru_cache(maxsize=1 << 16)
@@ -102,7 +106,7 @@ class Model:
         self.managers = [CacheManager(plan, checkpoint_interval=4) for _ in range(plan.dp)]
         self.manager = self.managers[0]
         step = functools.partial(forward, options=self.options, query_dtype=query_dtype)
-        self.forward = quick_jit(step, donate_argnums=0)
+        self.forward = jax.jit(step, donate_argnums=0)
         self.tolerance = 2e-5 if query_dtype == "float32" else 3e-2
         self.encoders = {}
         self.kinds_run = set()

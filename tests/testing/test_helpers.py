@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import kvjax
 from kvjax.testing import (
@@ -64,6 +65,16 @@ def test_a_cache_that_is_not_donated_or_not_returned_is_named(tiny):
         )
     with pytest.raises(kvjax.InvalidArgumentError, match="None of the arguments"):
         assert_in_place(jnp.sin, X)
+
+
+def test_a_step_under_flaxs_jit_is_judged_by_its_own_donation(tiny):
+    def step(model, cache, batch):
+        return cache.write(0, batch, X, X * model.scale[...])
+
+    model = nnx.RMSNorm(16, rngs=nnx.Rngs(0))
+    assert_in_place(nnx.jit(step, donate_argnames="cache"), model, tiny.cache, tiny.batch)
+    with pytest.raises(AssertionError, match="not donated"):
+        assert_in_place(nnx.jit(step), model, tiny.cache, tiny.batch)
 
 
 def test_large_activations_are_not_mistaken_for_a_copy(tiny):
