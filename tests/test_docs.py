@@ -20,7 +20,7 @@ def runnable_blocks(page):
     ]
 
 
-@pytest.mark.parametrize("page", filter(runnable_blocks, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(runnable_blocks, PAGES)], ids=lambda page: page.name)
 def test_code_runs(page, tmp_path, monkeypatch):
     blocks = runnable_blocks(page)
     if any(re.search(r"\btorch", block) for block in blocks):
@@ -39,4 +39,6 @@ def test_links_resolve(page):
         assert path.exists(), target
         if heading:
             headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
-            assert heading in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert heading in [
+                re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings
+            ]

@@ -9,7 +9,7 @@ import xxhash
 from kvjax.allocators.ledger import PageLedger
 from kvjax.errors import InvalidArgumentError, SequenceError
 from kvjax.manager import branching
-from kvjax.manager.admission import check_identity, check_prompt, with_content
+from kvjax.manager.admission import Admission
 from kvjax.manager.audit import audit
 from kvjax.manager.guard import Guard, exclusive
 from kvjax.manager.open_steps import OpenSteps
@@ -76,6 +76,7 @@ class CacheManager:
         self._table = SequenceTable(tracks, num_rows, plan.page_size)
         self._open = OpenSteps(self._table)
         self._sharing = Sharing(plan, self._table, self._tree, self._open, bool(reuse), interval)
+        self._admission = Admission(plan)
         self._buckets = BucketIndex(plan.buckets)
         self._counters = Counters()
         self._is_dense = [track.retention.kind for track in tracks] == ["full"]
@@ -120,10 +121,8 @@ class CacheManager:
             TooManySequencesError: `max_running_requests` sequences are running.
         """
         tokens = as_int32(prompt_ids, "Token ids")
-        identity = check_identity(
-            self._plan, len(tokens), salt, adapter, content, encoder, priority
-        )
-        check_prompt(self._plan, len(tokens), identity.encoder_len)
+        identity = self._admission.identity(len(tokens), salt, adapter, content, encoder, priority)
+        self._admission.check_length(len(tokens), identity.encoder_len)
         self._table.check_rows(1)
         seq = Sequence(self._table, tokens, identity)
         self._table.seat(seq, tokens)
@@ -135,7 +134,7 @@ class CacheManager:
 
     def check_prompt(self, prompt_ids: Ints) -> None:
         """Raise what `admit` would for ids that are malformed or can never fit. Takes nothing."""
-        check_prompt(self._plan, len(as_int32(prompt_ids, "Token ids")), 0)
+        self._admission.check_length(len(as_int32(prompt_ids, "Token ids")), 0)
 
     @exclusive
     def append(self, seqs: Iterable[Sequence], token_ids: Ints) -> None:
@@ -170,7 +169,7 @@ class CacheManager:
         table, ids = self._table, as_int32(token_ids, "Token ids")
         start = self._check_room(seq, len(ids))
         end = start + len(ids)
-        seq._identity = with_content(self._plan, seq, content, end)
+        seq._identity = self._admission.with_content(seq._identity, content, start, end)
         if seq._row < 0:
             seq._tokens = np.concatenate([seq._tokens, ids])
             return
@@ -214,7 +213,7 @@ class CacheManager:
         self._table.check_own(seq)
         if seq.status != "retracted":
             raise SequenceError(f"Only a retracted sequence can be resumed, not {seq}.")
-        check_prompt(self._plan, seq.num_tokens, seq._identity.encoder_len)
+        self._admission.check_length(seq.num_tokens, seq._identity.encoder_len)
         self._table.check_rows(1)
         self._table.seat(seq, seq._tokens)
         self._sharing.attach(seq)

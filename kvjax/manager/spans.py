@@ -18,8 +18,7 @@ class Spans:
             self.index = (rows[0], slice(starts[0], ends[0]))
             return
         self.total = int(np.add.reduce(counts))
-        if self.total == np.count_nonzero(counts):
-            used = counts.nonzero()[0] if self.total < len(rows) else slice(None)
+        if self.total == len(used := counts.nonzero()[0]):
             self.index = (rows[used], starts[used])
         else:
             columns = np.arange(self.total) + (ends - counts.cumsum()).repeat(counts)

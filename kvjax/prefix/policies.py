@@ -1,5 +1,6 @@
 """Eviction policies: each ranks nodes, and the lowest rank goes first."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -49,33 +50,29 @@ class Adaptive(Policy):
         self._num_gaps = self._num_requests = 0
 
     def observe(self, namespace: bytes, key: PrefixKey, matched_end: int, clock: int) -> float:
-        size = self._block_columns * key.page_bytes
-        # The last few tokens of each block tell blocks apart well enough for a ranking.
-        words = key.data[: len(key.data) // size * size].cast("I")
-        samples = zip(words[size // 4 - 1 :: size // 4], words[size // 8 :: size // 4], strict=True)
-        recent, arrivals, first_missed = (
-            self._recent,
-            self._arrivals,
-            matched_end // self._block_columns,
-        )
-        block, stamp = xxhash.xxh3_64_intdigest(namespace), 8 * clock + 1
+        blocks, recent = self._block_hashes(namespace, key), self._recent
+        first_missed, stamp = matched_end // self._block_columns, 8 * clock + 1
         num_seen = missed_uses = last = 0
-        for sample in samples:
-            block = hash((block, sample))
+        for block in blocks:
             if (entry := recent.get(block) or self._older.get(block)) is None:
-                recent[block] = stamp
                 break
             last, uses = entry, entry & 7
-            arrivals[uses] += 1
+            self._arrivals[uses] += 1
             recent[block] = stamp + min(uses, MAX_USES + 1)
-            missed_uses += min(uses, MAX_USES) if num_seen >= first_missed else 0
+            if num_seen >= first_missed:
+                missed_uses += min(uses, MAX_USES)
             num_seen += 1
-        for sample in samples:
-            recent[block := hash((block, sample))] = stamp
-        num_blocks = len(key.data) // size
-        arrivals[0] += num_blocks - num_seen
+        recent.update(zip(blocks[num_seen:], itertools.repeat(stamp)))
+        self._arrivals[0] += len(blocks) - num_seen
         self._learn(clock - last // 8 if 0 < last & 7 <= MAX_USES else None)
-        return missed_uses / (num_blocks - first_missed) if missed_uses else 0
+        return missed_uses / (len(blocks) - first_missed) if missed_uses else 0
+
+    def _block_hashes(self, namespace: bytes, key: PrefixKey) -> list[int]:
+        """Chained over two tokens of each block, which is enough for a ranking."""
+        stride = self._block_columns * key.page_bytes // 8
+        words = key.data[: len(key.data) // 8 * 8].cast("Q")[stride - 1 :: stride].tolist()
+        chain = itertools.accumulate(words, initial=xxhash.xxh3_64_intdigest(namespace))
+        return list(map(hash, zip(chain, words, strict=False)))
 
     def _learn(self, gap: int | None) -> None:
         """`gap` is the time since the request's prefix was last seen, unless that is a hot one."""
