@@ -1,10 +1,11 @@
 """`kvjax generate`: run the reference engine on some prompts."""
 
+import contextlib
 import dataclasses
 import json
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -23,6 +24,22 @@ def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel=panel, **settings)
 
 
+@contextlib.contextmanager
+def _explain_exhaustion() -> Iterator[None]:
+    import jax
+
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise kvjax.CapacityError(
+            "The device is out of memory. Lower --memory or --max-step-tokens, or raise --tp. "
+            + str(error).partition("\n")[0]
+        ) from error
+
+
+@_explain_exhaustion()
 def generate(
     model: Annotated[str, _option("Model", "A hub id, a folder or a config.json.")] = demo.MODEL,
     dtype: Annotated[
@@ -47,7 +64,7 @@ def generate(
         str | None, _option("Cache", "Such as bf16, fp8_e4m3 or fp4. Default: as --dtype.")
     ] = None,
     memory: Annotated[
-        str | None, _option("Cache", "The pool's size, such as 2GiB. Default: what the run needs.")
+        str | None, _option("Cache", "A cap on the pool, such as 2GiB. Default: what is free.")
     ] = None,
     page_size: Annotated[int, _option("Cache", "Tokens in a page.", min=1)] = 16,
     max_running_requests: Annotated[int, _option("Cache", "The largest batch.")] = 64,
@@ -136,8 +153,8 @@ def _plan(model: "Llama", lengths: list[int], **options: Any) -> "kvjax.Plan":
     if options["max_step_tokens"] is None:
         options["max_step_tokens"] = min(needed, 256 if jax.default_backend() == "cpu" else 2048)
     if options["memory"] is None:
-        options.update(max_total_tokens=needed, mem_fraction_static=0.88)
-    return kvjax.plan(spec, **options)
+        options["mem_fraction_static"] = 0.88  # Of the device's memory, which `plan` then reads.
+    return kvjax.plan(spec, max_total_tokens=needed, **options)
 
 
 def _engine(

@@ -37,10 +37,10 @@ class Checkpoint:
         """The file's local path, after downloading it if need be, or None if there is none."""
         if self._folder is not None:
             return self._folder / name if os.path.isfile(self._folder / name) else None
-        return None if self._repo is None else _download(self._repo, name)
+        return None if self._repo is None else _download(self._repo, name, required=False)
 
     def require(self, name: str) -> Path:
-        path = self.find(name)
+        path = self.find(name) if self._repo is None else _download(self._repo, name, required=True)
         if path is None:
             raise kvjax.ConfigError(f"Found no {name} for {self.name}.")
         return path
@@ -68,19 +68,16 @@ class Checkpoint:
         return value
 
 
-def _download(repo: str, name: str) -> Path | None:
+def _download(repo: str, name: str, required: bool) -> Path | None:
     from huggingface_hub import errors, hf_hub_download
 
     try:
         return Path(hf_hub_download(repo, name))
-    except errors.EntryNotFoundError as error:
+    except (errors.EntryNotFoundError, OSError, ValueError) as error:
         # Offline, a file that was never downloaded looks like one that does not exist.
-        if name != "config.json":
+        if isinstance(error, errors.EntryNotFoundError) and not required:
             return None
-        cause: Exception = error
-    except (OSError, ValueError) as error:
-        cause = error
-    reason = str(cause).strip().partition("\n")[0]
-    raise kvjax.ConfigError(
-        f"{repo!r} is not a folder, and its {name} cannot be fetched from the hub: {reason}"
-    ) from cause
+        reason = str(error).strip().partition("\n")[0]
+        raise kvjax.ConfigError(
+            f"{repo!r} is not a folder, and its {name} cannot be fetched from the hub: {reason}"
+        ) from error

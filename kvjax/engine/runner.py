@@ -81,7 +81,7 @@ class Runner:
         self.weights, self.structure = jax.tree.flatten(model)
         # Placed as a step's result will be, or the first step would compile a second time.
         whole = model.norm.weight[...].sharding
-        device = None if isinstance(whole, jax.sharding.SingleDeviceSharding) else whole
+        device = whole if whole.num_devices > 1 else None
         self._previous = jnp.zeros(cache.plan.max_running_requests, jnp.int32, device=device)
 
     def run(self, inputs: kvjax.StepInputs, requests: Sequence[Request] | None) -> Choice:

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import pytest
 
 from kvjax.cli import main
@@ -65,18 +66,11 @@ def test_the_summary(folder, capsys):
     ids=["uncached", "drafts", "tp"],
 )
 def test_options_keep_the_tokens(generate, options, key, check):
-    if "--tp" in options:
-        require_devices(2)
+    if "--tp" in options and jax.device_count() < 2:
+        pytest.skip("needs 2 devices")
     result = generate(*TWO, *options)
     assert column(result, "token_ids") == column(generate(*TWO), "token_ids")
     assert check(result[key])
-
-
-def require_devices(count):
-    import jax
-
-    if jax.device_count() < count:
-        pytest.skip(f"needs {count} devices")
 
 
 def test_raw_samples_with_a_seed(generate):
@@ -100,7 +94,7 @@ def test_random_weights_need_only_a_config(generate, tmp_path):
 
 def test_storage_serves_a_new_process_with_the_same_weights_only(generate, folder, tmp_path):
     arguments = [*TWO, "--storage", str(tmp_path / "store")]
-    program = "import sys, kvjax.cli; code = kvjax.cli.main(); assert 'torch' not in sys.modules"
+    program = "import sys, kvjax.cli; sys.exit(kvjax.cli.main() or 'torch' in sys.modules)"
     command = [sys.executable, "-c", program, "generate", "--model", folder, *arguments, "--json"]
     first = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     second = generate(*arguments, "--host-cache", "1MiB")
@@ -139,3 +133,13 @@ def test_bad_input_gives_one_line_and_a_failure(folder, capsys, arguments, cause
     (line,) = captured.err.splitlines()
     assert cause in line
     assert not captured.out
+
+
+def test_a_device_that_is_out_of_memory_gives_one_line(folder, capsys, monkeypatch):
+    def exhausted(*_, **__):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 16GiB\nbuffer table")
+
+    monkeypatch.setattr("kvjax.KVCache.create", exhausted)
+    assert main(["generate", "--model", str(folder), "--prompt", "w5"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Lower --memory" in line
