@@ -68,8 +68,8 @@ class Admission:
         for arena, count in zip(plan.arenas, needed, strict=True):
             if count >= arena.num_pages:
                 raise InvalidArgumentError(
-                    f"A prompt of {num_tokens} tokens needs {count} pages of {arena.name!r}, and the "
-                    f"whole pool has {arena.num_pages - 1}. Shorten it or plan more memory."
+                    f"A prompt of {num_tokens} tokens needs {count} pages of {arena.name!r}, and "
+                    f"the whole pool has {arena.num_pages - 1}. Shorten it or plan more memory."
                 )
         self._longest_accepted = max(self._longest_accepted, num_tokens)
 
