@@ -53,3 +53,7 @@ class StorageError(KVJaxError):
 
 class ConcurrentUseError(KVJaxError, RuntimeError):
     """Two threads are inside an object that allows one at a time."""
+
+
+class LeaseError(KVJaxError, RuntimeError):
+    """Memory is used by a framework that has given it up, or is still held when it should be."""

@@ -1,0 +1,1 @@
+"""A transformers `Cache` whose memory is kvjax's."""

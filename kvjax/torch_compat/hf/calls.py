@@ -1,0 +1,135 @@
+"""Reads what a forward call asks for out of its arguments, and cuts them down to fewer tokens."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvjax.errors import InvalidArgumentError, UnsupportedError
+from kvjax.prefix.identity import EncoderInput, content_digest
+from kvjax.torch_compat.codecs import to_bytes
+
+_ENCODER_INPUTS = ("encoder_hidden_states", "encoder_attention_mask")
+_UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep"}
+_PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A forward call on a grid of rows and columns, in which each row's padding comes first."""
+
+    ids: np.ndarray
+    """`[rows, new columns]`."""
+    pads: np.ndarray
+    """`[rows]`: the padding columns, counted from the grid's start."""
+    width: int
+    """The grid's columns, the new ones included."""
+    num_wanted: int
+    """How many of the last columns the caller needs outputs for."""
+
+    @property
+    def lens(self) -> np.ndarray:
+        return self.width - self.pads
+
+    def new_tokens(self, row: int) -> np.ndarray:
+        return self.ids[row, -min(self.ids.shape[1], int(self.lens[row])) :]
+
+    def positions(self, num_columns: int) -> np.ndarray:
+        """The positions in the last columns; negative for padding."""
+        return np.arange(self.width - num_columns, self.width) - self.pads[:, None]
+
+
+def read_call(kwargs: dict[str, Any], config: Any, past: int, pads: np.ndarray | None) -> Call:
+    """Check a call that follows `past` columns with this padding."""
+    _check_understood(kwargs)
+    ids = kwargs["input_ids"].cpu().numpy()
+    if pads is not None and len(ids) != len(pads):
+        raise InvalidArgumentError(
+            f"This cache holds {len(pads)} rows, and the call has {len(ids)}. Use a new_cache()."
+        )
+    width = past + ids.shape[1]
+    found = _padding(kwargs.get("attention_mask"), len(ids), width, pads)
+    wanted = kwargs.get("logits_to_keep")
+    per_token = any(kwargs.get(name) or getattr(config, name, False) for name in _PER_TOKEN_OUTPUTS)
+    # If wanted columns reach into some row's padding, the whole grid runs as it was given.
+    can_cut = type(wanted) is int and 0 < wanted <= min(ids.shape[1], width - found.max())
+    if not can_cut or per_token or kwargs.get("labels") is not None:
+        wanted = ids.shape[1]
+    assert wanted is not None
+    call = Call(ids, found, width, wanted)
+    _check_positions(kwargs.get("position_ids"), call)
+    return call
+
+
+def encoder_inputs(kwargs: dict[str, Any], row: int) -> dict[str, Tensor]:
+    given = {name: kwargs.get(name) for name in _ENCODER_INPUTS}
+    return {name: value[row : row + 1] for name, value in given.items() if value is not None}
+
+
+def encoder_identity(kwargs: dict[str, Any], row: int) -> EncoderInput | None:
+    if kwargs.get("encoder_hidden_states") is None:
+        return None
+    given = encoder_inputs(kwargs, row)
+    digest = content_digest(*(to_bytes(each.detach()).cpu().numpy() for each in given.values()))
+    return EncoderInput(given["encoder_hidden_states"].shape[1], digest)
+
+
+def last_columns(
+    kwargs: dict[str, Any], call: Call, num_columns: int, takes_positions: bool
+) -> dict[str, Any]:
+    """The call's arguments with only its last columns as input."""
+    ids = kwargs["input_ids"]
+    cut = {**kwargs, "input_ids": ids[:, -num_columns:]}
+    if takes_positions:
+        cut["position_ids"] = torch.from_numpy(call.positions(num_columns).clip(0)).to(ids.device)
+    return cut
+
+
+def _check_understood(kwargs: dict[str, Any]) -> None:
+    known = _UNDERSTOOD.union(_ENCODER_INPUTS)
+    others = [
+        name
+        for name, value in kwargs.items()
+        if name not in known and (isinstance(value, Tensor) or (isinstance(value, dict) and value))
+    ]
+    if others:
+        raise UnsupportedError(
+            f"Prefixes are known by their token ids, which say nothing of {', '.join(others)}. "
+            "Use transformers' own cache for this call."
+        )
+    ids = kwargs.get("input_ids")
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
+        raise InvalidArgumentError("input_ids must be a [rows, tokens] tensor, and not empty.")
+
+
+def _padding(mask: Any, num_rows: int, width: int, known: np.ndarray | None) -> np.ndarray:
+    if mask is None:
+        return np.zeros(num_rows, np.intp) if known is None else known
+    if not isinstance(mask, Tensor) or mask.shape != (num_rows, width):
+        raise InvalidArgumentError(
+            f"attention_mask must be [{num_rows}, {width}], for the cached columns and the new "
+            f"ones, not {list(getattr(mask, 'shape', ()))}. Each new prompt needs a new_cache()."
+        )
+    real = (mask != 0).cpu().numpy()
+    pads = width - real.sum(axis=1)
+    is_left = np.array_equal(real, np.arange(width) >= pads[:, None]) and pads.max() < width
+    if not is_left or (known is not None and not np.array_equal(known, pads)):
+        raise UnsupportedError(
+            "Each row must be its padding and then at least one token, in every call. Tokenize "
+            "with padding_side='left', and pass whole conversations to a new_cache()."
+        )
+    return pads
+
+
+def _check_positions(given: Tensor | None, call: Call) -> None:
+    if given is None:
+        return
+    wanted = call.positions(call.ids.shape[1])
+    fits = given.shape in (wanted.shape, (1, wanted.shape[1]))
+    if not fits or ((given.cpu().numpy() != wanted) & (wanted >= 0)).any():
+        raise UnsupportedError(
+            "Cached KV is shared between calls, so position_ids must count each row's tokens "
+            "from 0. Leave them out."
+        )

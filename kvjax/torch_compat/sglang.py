@@ -1,0 +1,302 @@
+"""SGLang's pool methods and batch operations, over a `TorchKVCache` and a manager."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvjax.errors import InvalidArgumentError, UnsupportedError
+from kvjax.manager import CacheManager, Sequence, Step
+from kvjax.manager.sequences import as_list
+from kvjax.planning.layers import MLA
+from kvjax.planning.limits import MAX_INDEX, check_int
+from kvjax.pools.base import BufferInfos
+from kvjax.pools.checks import check_type
+from kvjax.pools.mamba import LayerState
+from kvjax.pools.storage import is_coded
+from kvjax.prefix.tokens import Ints
+from kvjax.torch_compat import codecs, rows
+from kvjax.torch_compat.batch import TorchBatch, table_entries, upload
+from kvjax.torch_compat.views import TorchKVCache
+
+
+class SGLangPool:
+    """One object with the methods of all of SGLang's KV pools. Each layer id finds its own pool.
+
+    A `layer` is an id, or an object with a `layer_id`. A `loc` holds slots of that layer's group.
+    """
+
+    def __init__(self, views: TorchKVCache) -> None:
+        check_type("views", views, TorchKVCache, "TorchKVCache.create or Lease.views")
+        self._views = views
+
+    def get_key_buffer(self, layer_id: int) -> Tensor:
+        """A view `[slots, H, D]`; for MLA the whole rows. fp4 gives a decoded bf16 copy."""
+        is_latent = isinstance(self._views._layout(layer_id).format, MLA)
+        return self._by_slot(layer_id, "kv" if is_latent else "k")
+
+    def get_value_buffer(self, layer_id: int) -> Tensor:
+        """Likewise `[slots, H, Dv]`; for MLA the first `R` columns of the rows."""
+        layout = self._views._layout(layer_id)
+        if not isinstance(layout.format, MLA):
+            return self._by_slot(layer_id, "v")
+        return self._by_slot(layer_id, "kv", layout.format.kv_lora_rank)
+
+    def get_kv_buffer(self, layer_id: int) -> tuple[Tensor, Tensor]:
+        return self.get_key_buffer(layer_id), self.get_value_buffer(layer_id)
+
+    def get_label_buffer(self, layer_id: int) -> Tensor:
+        return self._by_slot(layer_id, "label")
+
+    def set_kv_buffer(
+        self,
+        layer: Any,
+        loc: Tensor,
+        cache_k: Tensor,
+        cache_v: Tensor | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
+        *,
+        cache_label: Tensor | None = None,
+    ) -> None:
+        """Store rows; for MLA `cache_k` is the whole row. The arguments are left as they are.
+
+        In an fp8 pool, a scale that is given becomes the layer's, so that JAX reads the same
+        numbers. It must be the same in every call.
+        """
+        layer_id, views = _layer_id(layer), self._views
+        values: dict[str, Any] = {"k": cache_k, "v": cache_v}
+        if isinstance(views._layout(layer_id).format, MLA):
+            values, v_scale = {"kv": cache_k}, k_scale
+        if cache_label is not None:
+            values["label"] = cache_label
+        scales = views.scales(layer_id)
+        if scales is None or (k_scale is None and v_scale is None):
+            return views.write(layer_id, loc, **values)
+        before = scales.clone()
+        try:
+            for index, scale in enumerate((k_scale, v_scale)):
+                if scale is not None:
+                    scales[index].fill_(_check_scale(scale))
+            return views.write(layer_id, loc, **values)
+        except InvalidArgumentError:
+            scales.copy_(before)
+            raise
+
+    def set_mla_kv_buffer(
+        self, layer: Any, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor
+    ) -> None:
+        """Store rows given in their two parts, `[T, 1, R]` and `[T, 1, Q]`."""
+        shape, device = self._latent(_layer_id(layer)), self._views.device
+        parts = [
+            rows.check_rows(
+                "cache_k_nope", cache_k_nope, (len(loc), 1, shape.kv_lora_rank), device
+            ),
+            rows.check_rows(
+                "cache_k_rope", cache_k_rope, (len(loc), 1, shape.qk_rope_head_dim), device
+            ),
+        ]
+        self._views.write(_layer_id(layer), loc, kv=torch.cat(parts, -1))
+
+    def get_mla_kv_buffer(
+        self, layer: Any, loc: Tensor, dst_dtype: torch.dtype | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Copies of the two parts of these slots' rows."""
+        rank = self._latent(_layer_id(layer)).kv_lora_rank
+        row = self._views.read(_layer_id(layer), loc, "kv")
+        row = row.to(dst_dtype or row.dtype)
+        return row[..., :rank].contiguous(), row[..., rank:].contiguous()
+
+    def get_index_k_with_scale_buffer(self, layer_id: int) -> Tensor:
+        """A view of NSA's index pages: each has all its keys, then all its scales."""
+        return self._views.pages(layer_id, "index")
+
+    def set_index_k_scale_buffer(
+        self, layer_id: int, loc: Tensor, index_k: Tensor, index_k_scale: Tensor
+    ) -> None:
+        """Store index keys that you quantised: e4m3 `[T, I]`, with scales `[T]` or `[T, 1]`."""
+        views, (keys, scales) = self._views, self._index_parts(layer_id)
+        page, offset = views._locate(views._layout(layer_id, writing=True), "loc", loc)
+        key = rows.check_rows("index_k", index_k, (len(page), keys.shape[-1]), views.device)
+        if key.dtype != torch.float8_e4m3fn:
+            raise InvalidArgumentError(f"index_k must be float8_e4m3fn, not {key.dtype}.")
+        if getattr(index_k_scale, "ndim", None) == 1:
+            index_k_scale = index_k_scale[:, None]
+        shape = (len(page), scales.shape[-1] // 4)
+        scale = rows.check_rows("index_k_scale", index_k_scale, shape, views.device)
+        keys[page, offset] = codecs.to_bytes(key)
+        scales[page, offset] = codecs.to_bytes(scale.float())
+
+    def get_index_k_scale_buffer(
+        self, layer_id: int, seq_len: int, page_indices: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The bytes of a sequence's index keys `[seq_len, I]` and of the scales `[seq_len, 4]`."""
+        keys, scales = self._index_parts(layer_id)
+        pages = rows.check_ids("page_indices", page_indices, len(keys), self._views.device)
+        count = check_int("seq_len", seq_len, 0, len(pages) * keys.shape[1])
+        return keys[pages].flatten(0, 1)[:count], scales[pages].flatten(0, 1)[:count]
+
+    def mamba2_layer_cache(self, layer_id: int) -> LayerState:
+        """Views `[slots, ...]` of a recurrent layer's convolution windows and temporal state."""
+        views = self._views
+        layout = views.plan.pools[views._route(layer_id, "state").pool]
+        states: dict[str, Any] = {b.name: views.pages(layer_id, b.name) for b in layout.buffers}
+        temporal = states.pop("temporal", None)
+        return LayerState(tuple(states.values()), temporal)
+
+    def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor, *, group: int | str = 0) -> None:
+        """Copy slots in all of a group's layers, with scales and index keys. They may overlap."""
+        views = self._views
+        chosen = views.plan.groups[views._group(group)]
+        is_state = chosen.retention.kind == "state"
+        end = views.plan.arenas[chosen.arena].num_pages * (1 if is_state else views.plan.page_size)
+        targets = rows.check_ids("tgt_loc", tgt_loc, end, views.device)
+        sources = rows.check_ids("src_loc", src_loc, end, views.device)
+        if targets.ndim != 1 or targets.shape != sources.shape:
+            raise InvalidArgumentError(
+                f"tgt_loc {list(targets.shape)} and src_loc {list(sources.shape)} must both be [n]."
+            )
+        # Padding copies slot 0 onto itself, since a state pool reads it as a fresh state.
+        views._move(chosen.arena, targets, sources * (targets > 0), whole_pages=is_state)
+
+    def get_contiguous_buf_infos(self, *, group: int | str = 0) -> BufferInfos:
+        """For a transfer engine, a group's addresses, lengths and page sizes: K layers, then V."""
+        views, infos = self._views, BufferInfos([], [], [])
+        for pool in views.plan.arenas[views.plan.groups[views._group(group)].arena].pools:
+            for buffer in views.plan.pools[pool].buffers:
+                for layer in views._buffer(pool, buffer.name):
+                    infos.addresses.append(layer.data_ptr())
+                    infos.lengths.append(layer.nbytes)
+                    infos.page_bytes.append(buffer.page_bytes)
+        return infos
+
+    def get_kv_size_bytes(self) -> int:
+        return sum(layout.total_bytes for layout in self._views.plan.pools)
+
+    def _by_slot(self, layer_id: int, name: str, width: int | None = None) -> Tensor:
+        views = self._views
+        layout = views._layout(layer_id)
+        if layout.kv_dtype == "fp4":
+            parts = [part.flatten(0, 1) for part in views._parts(layer_id, name, False)]
+            return codecs.decode_fp4(*parts)[..., :width]
+        route = views._route(layer_id, "attention")
+
+        def make() -> Tensor:
+            slots = views._buffer(route.pool, name, route.index).flatten(0, 1)
+            if width is None:
+                return slots
+            # A packed row starts with its latent, in e4m3.
+            return (slots.view(torch.float8_e4m3fn) if is_coded(layout) else slots)[..., :width]
+
+        part = "" if width is None else "the values in "
+        return views._memory.view(f"{part}{name!r} of layer {layer_id}, by slot", make)
+
+    def _latent(self, layer_id: int) -> MLA:
+        shape = self._views._layout(layer_id).format
+        if not isinstance(shape, MLA):
+            raise InvalidArgumentError(f"Layer {layer_id} has keys and values, not MLA's rows.")
+        return shape
+
+    def _index_parts(self, layer_id: int) -> list[Tensor]:
+        parts = self._views._parts(layer_id, "index", False)
+        if len(parts) == 1:
+            raise UnsupportedError("These index keys have no scales. Use TorchKVCache.write.")
+        return parts
+
+
+class Allocation(NamedTuple):
+    """A step that has begun. Run it, then call `manager.commit(allocation.batch.step)`."""
+
+    out_cache_loc: Tensor
+    """The new tokens' slots in the first group with a table; `batch` has the others'."""
+    req_pool_indices: Tensor
+    batch: TorchBatch
+
+
+class SGLangAllocator:
+    """SGLang's batch operations on a manager's sequences, with token-level request tables.
+
+    Start every step through it, or the tables fall behind. They are `token_tables[group]`, int32
+    `[rows, tokens]`, at stable addresses. They take `page_size` times the plan's `table_bytes` on
+    top of the plan, or nothing at page size 1.
+    """
+
+    def __init__(self, manager: CacheManager, views: TorchKVCache) -> None:
+        check_type("manager", manager, CacheManager, "kvjax.CacheManager")
+        check_type("views", views, TorchKVCache, "TorchKVCache.create or Lease.views")
+        plan = views.plan
+        if manager.plan != plan:
+            raise InvalidArgumentError("The cache and the manager have different plans.")
+        if (size := plan.table_shape[0] * plan.table_shape[1] * plan.page_size) > MAX_INDEX:
+            raise InvalidArgumentError(
+                f"A token-level table would have {size:,} entries; the limit is {MAX_INDEX:,}. "
+                "Plan a lower context_len or max_running_requests."
+            )
+        self._manager, self._views = manager, views
+        names = [group.name for group in plan.groups if group.retention.kind != "state"]
+        if not names:
+            raise UnsupportedError("This model keeps only state. Use TorchKVCache.begin.")
+        self.token_tables = {name: views.page_table(name) for name in names}
+        if plan.page_size > 1:
+            self.token_tables = {
+                name: self._slots(table).flatten(1) for name, table in self.token_tables.items()
+            }
+        self._first = names[0]
+
+    @property
+    def req_to_token(self) -> Tensor:
+        """The first group's table: `req_to_token[row, position]` is that token's slot."""
+        return self.token_tables[self._first]
+
+    def alloc_for_extend(
+        self, seqs: Iterable[Sequence], extend_lens: Ints | None = None
+    ) -> Allocation:
+        """Begin a prefill, by default of all that each sequence has left. All or nothing."""
+        seqs = as_list(seqs)
+        if extend_lens is None:
+            self._manager._table.members(seqs)
+            extend_lens = [seq.num_tokens - seq.num_computed for seq in seqs]
+        self._views._memory.check()
+        return self._begin(self._manager.prepare(seqs, extend_lens))
+
+    def alloc_for_decode(self, seqs: Iterable[Sequence], token_per_req: int = 1) -> Allocation:
+        """Begin a decode step. Tokens after the first are drafts: commit with `accepted=`."""
+        seqs, limit = as_list(seqs), self._views.plan.num_draft_tokens + 1
+        num_drafts = check_int("token_per_req (1 + num_draft_tokens)", token_per_req, 1, limit) - 1
+        self._views._memory.check()
+        drafts = [num_drafts] * len(seqs) if num_drafts else None
+        return self._begin(self._manager.prepare(seqs, 1, drafts=drafts))
+
+    def release_kv_cache(self, seq: Sequence) -> None:
+        """End a request. What was committed stays cached; the rest and its row are freed."""
+        self._manager.release(seq)
+
+    def _begin(self, step: Step) -> Allocation:
+        plan, batch = self._views.plan, self._views.begin(step)
+        changes = table_entries(plan, step.inputs.unpack()) if plan.page_size > 1 else ()
+        if changed := {name: entries for name, entries in changes if entries.size}:
+            for name, (row, column, page) in upload(
+                changed, torch.int32, batch.rows.device
+            ).items():
+                by_page = self.token_tables[name].unflatten(1, (-1, plan.page_size))
+                by_page[row, column] = self._slots(page)
+        return Allocation(batch.slot_mapping[self._first], batch.rows, batch)
+
+    def _slots(self, pages: Tensor) -> Tensor:
+        size = self._views.plan.page_size
+        return pages[..., None] * size + torch.arange(size, dtype=torch.int32, device=pages.device)
+
+
+def _layer_id(layer: Any) -> int:
+    return getattr(layer, "layer_id", layer)
+
+
+def _check_scale(scale: Any) -> Any:
+    if isinstance(scale, Tensor) and scale.numel() == 1 and not scale.is_cpu:
+        return scale.reshape(())
+    if isinstance(scale, Tensor) and scale.numel() == 1:
+        scale = scale.item()
+    if not isinstance(scale, int | float) or not 0 < scale < torch.inf:
+        raise InvalidArgumentError(f"A scale must be one positive, finite number, not {scale!r}.")
+    return scale
