@@ -14,6 +14,7 @@ _FP4_MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 _MIN_FP4_SCALE = 94  # ceil(log2(1e-10)) + 127
 _NOT_FINITE = 255
 _MANTISSA_BITS = 23
+_ONE = 1 << _MANTISSA_BITS
 
 
 def reinterpret(x: jax.Array, dtype: DTypeLike) -> jax.Array:
@@ -41,9 +42,10 @@ def encode_fp4(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """
     blocks = _blocks(x.astype(jnp.float32), FP4_BLOCK)
     # ceil(log2(amax / 6)) from the bits of amax, since log2 is not exact at powers of two.
-    bits = lax.bitcast_convert_type(jnp.abs(blocks), jnp.int32).max(axis=-1)
-    exponent, mantissa = bits >> _MANTISSA_BITS, bits & ((1 << _MANTISSA_BITS) - 1)
-    scale = jnp.maximum(exponent - 2 + (mantissa > 1 << (_MANTISSA_BITS - 1)), _MIN_FP4_SCALE)
+    # The maximum is taken over integers, so that no platform can drop a NaN.
+    amax = reinterpret(reinterpret(jnp.abs(blocks), jnp.int32).max(axis=-1), jnp.float32)
+    exponent, mantissa = _split_float(amax)
+    scale = jnp.maximum(exponent - 2 + (mantissa > 3 * _ONE // 2), _MIN_FP4_SCALE)
     magnitude = jnp.abs(blocks) * _power_of_two(254 - scale)[..., None]
     codes = jnp.where(blocks < 0, jnp.uint8(8), jnp.uint8(0))
     for midpoint in _FP4_MIDPOINTS:
@@ -69,10 +71,9 @@ def num_fp8_blocks(width: int) -> int:
 def encode_fp8_blocks(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`[..., n]` as e4m3 `[..., n]` and float32 scales `[..., ceil(n / 128)]`."""
     blocks = _fp8_blocks(x)
-    amax = jnp.abs(blocks).max(axis=-1)
-    # The barrier keeps XLA from multiplying by a rounded reciprocal, which changes the last bit.
-    scale = amax / lax.optimization_barrier(jnp.full_like(amax, E4M3_MAX))
-    inverse = 1 / jnp.where(scale > 0, scale, 1)
+    scale = _divide(jnp.abs(blocks).max(axis=-1), jnp.float32(E4M3_MAX))
+    has_inverse = scale >= jnp.finfo(jnp.float32).smallest_normal
+    inverse = _divide(jnp.float32(1), jnp.where(has_inverse, scale, 1))
     values = jnp.clip(blocks * inverse[..., None], -E4M3_MAX, E4M3_MAX)
     return _unblock(values)[..., : x.shape[-1]].astype(jnp.float8_e4m3fn), scale
 
@@ -98,6 +99,31 @@ def decode_nsa_row(data: jax.Array, kv_lora_rank: int) -> jax.Array:
     )
     rope = from_bytes(data[..., rope_start:], jnp.bfloat16)
     return jnp.concatenate([latent, rope.astype(jnp.float32)], axis=-1)
+
+
+def _divide(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a / b` for float32 of at least 0, rounded as IEEE 754 says on every platform.
+
+    XLA's own quotient may be off by a few units in the last place, which would change the bytes.
+    """
+    rough = a / b
+    (a_exponent, top), (b_exponent, bottom) = _split_float(a), _split_float(b)
+    is_smaller = (top < bottom).astype(jnp.int32)
+    shift = _MANTISSA_BITS + is_smaller
+    guess = top.astype(jnp.float32) / bottom.astype(jnp.float32) * _power_of_two(127 + shift)
+    # Both terms overflow, but their difference is small and so comes out right.
+    remainder = (top << shift) - guess.astype(jnp.int32) * bottom
+    mantissa = guess.astype(jnp.int32) + (2 * remainder + bottom) // (2 * bottom)
+    exponent = a_exponent - b_exponent + 127 - is_smaller
+    exact = lax.bitcast_convert_type(((exponent - 1) << _MANTISSA_BITS) + mantissa, jnp.float32)
+    exponents = jnp.stack(jnp.broadcast_arrays(a_exponent, b_exponent, exponent))
+    return jnp.where(((exponents > 0) & (exponents < _NOT_FINITE)).all(axis=0), exact, rough)
+
+
+def _split_float(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The biased exponent of `|x|`, and its mantissa with the leading 1."""
+    bits = lax.bitcast_convert_type(jnp.abs(x), jnp.int32)
+    return bits >> _MANTISSA_BITS, bits & (_ONE - 1) | _ONE
 
 
 def _power_of_two(biased_exponent: jax.Array) -> jax.Array:

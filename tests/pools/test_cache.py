@@ -25,6 +25,8 @@ DRAFT = ModelSpec((LayerSpec(MLA(8, 4)),), 64)
 
 @pytest.fixture(scope="module")
 def warm_hybrid():
+    if jax.default_backend() != "cpu":
+        pytest.skip("compiles for minutes; a smaller hybrid runs the accelerator's kernels")
     model = Model(small_plan(HYBRID, num_draft_tokens=4, draft=DRAFT, pair_keys=False))
     for bucket in model.plan.buckets:
         model.cache, *_ = model.forward(model.cache, *model.empty(bucket))

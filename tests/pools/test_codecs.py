@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from kvjax.pools import codecs
-from tests.support.pool_formats import fp4_bytes, nsa_bytes, through, through_nsa
+from tests.support.pool_formats import fp4_bytes, fp8_blocks, nsa_bytes, through, through_nsa
 
 encode_fp4, decode_fp4 = jax.jit(codecs.encode_fp4), jax.jit(codecs.decode_fp4)
 encode_nsa = jax.jit(codecs.encode_nsa_row, static_argnums=1)
@@ -57,3 +57,11 @@ def test_nsa_rows_are_the_documented_656_bytes(dtype):
     np.testing.assert_allclose(decoded, through_nsa(rows, 512), rtol=1e-6)
     assert not decoded[0, 128:256].any()
     assert (np.abs(decoded - exact) <= np.abs(exact).max(axis=1, keepdims=True) / 16).all()
+
+
+def test_block_scales_are_correctly_rounded_quotients():
+    amax = np.exp2(np.random.default_rng(2).uniform(-100, 127, (1 << 16, 1))).astype(np.float32)
+    amax[:3, 0] = 448, np.nextafter(np.float32(448), np.float32(0)), 0
+    values, scales = jax.jit(codecs.encode_fp8_blocks)(amax * np.float32([1, 0.3]))
+    np.testing.assert_array_equal(scales, amax / np.float32(448))
+    assert np.asarray(values).tobytes() == fp8_blocks(amax * np.float32([1, 0.3]))[0].tobytes()
