@@ -43,7 +43,7 @@ class CacheManager:
     Args:
         plan: The plan that the `KVCache` was created from.
         policy: The order in which cached prefixes are evicted.
-        reuse: Whether prefixes are cached at all.
+        reuse: Whether prefixes are cached at all. By default, as planned.
         weight_version: Names the weights, for storage that outlives this process.
         checkpoint_interval: Decoded tokens between the points at which a sequence's recurrent
             state is cached. It is rounded up to whole pages.
@@ -54,7 +54,7 @@ class CacheManager:
         plan: Plan,
         policy: str = DEFAULT_POLICY,
         *,
-        reuse: bool = True,
+        reuse: bool | None = None,
         weight_version: Label = None,
         checkpoint_interval: int = 256,
     ) -> None:
@@ -62,6 +62,7 @@ class CacheManager:
             raise InvalidArgumentError(f"Expected a Plan from kvjax.plan, not {type(plan)}.")
         interval = as_int(checkpoint_interval, "checkpoint_interval", 1)
         encode_label(weight_version, "weight_version")
+        reuse = plan.reuse if reuse is None else bool(reuse)
         ledgers = [PageLedger(arena.name, arena.num_pages) for arena in plan.arenas]
         tracks = tuple(
             Track(group.name, group.retention, ledgers[group.arena], plan.page_size)
@@ -75,7 +76,7 @@ class CacheManager:
         )
         self._table = SequenceTable(tracks, num_rows, plan.page_size)
         self._open = OpenSteps(self._table)
-        self._sharing = Sharing(plan, self._table, self._tree, self._open, bool(reuse), interval)
+        self._sharing = Sharing(plan, self._table, self._tree, self._open, reuse, interval)
         self._admission = Admission(plan)
         self._buckets = BucketIndex(plan.buckets)
         self._counters = Counters()

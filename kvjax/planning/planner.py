@@ -220,7 +220,9 @@ class Planner:
         pages = self._arena_pages(counts)
         arenas = [g.arena for g in self.groups if g.retention.kind not in ("state", "encoder")]
         room = [(pages[a] - 1) // arenas.count(a) * self.options.page_size for a in arenas]
-        default = min(room, default=max(self.context_len, num_requests))
+        # Recurrent state takes no room for tokens, so there the limit is merely generous.
+        unpaged = max(self.context_len, min(self.context_len * num_requests, 1 << 20))
+        default = min(room, default=unpaged)
         return self.options.max_step_tokens or default
 
     def _build(self, counts: Counts) -> Plan:
@@ -258,6 +260,7 @@ class Planner:
             max_encoder_len=self.max_encoder_len,
             num_prealloc_rows=self._prealloc_rows(counts, num_requests),
             spec=self.spec,
+            reuse=options.reuse,
             draft=self.draft,
             kv_dtype=self.kv_dtype,
             tp=options.tp,

@@ -92,6 +92,8 @@ class Plan:
     pp: int = 1
     pp_rank: int = 0
     """The pipeline stage whose pools these are. Stages differ in nothing that the host sees."""
+    reuse: bool = True
+    """Whether there is room for the windows and states of cached prefixes."""
     budget_bytes: int | None = None
 
     def __hash__(self) -> int:

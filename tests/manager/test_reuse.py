@@ -47,7 +47,7 @@ def test_a_running_sequence_shares_what_it_has_decoded():
 
 
 def test_with_reuse_off_nothing_stays():
-    sim = Simulation(tiny_plan("mixed"), reuse=False)
+    sim = Simulation(tiny_plan("mixed", reuse=False))
     assert [hit(sim, list(range(30)), chunk=8, num_new=5) for _ in range(2)] == [0, 0]
     assert all(group.free == group.capacity for group in sim.manager.stats().groups.values())
 
