@@ -13,6 +13,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -115,6 +116,11 @@ def drop_page_cache(folder: str) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+def read_files(folder: str) -> None:
+    with ThreadPoolExecutor(8) as threads:
+        sum(threads.map(lambda path: len(path.read_bytes()), Path(folder).rglob("*.kv")))
+
+
 def first_token(model: Any, plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, float]:
     """Milliseconds from submitting a prompt whose first `num_tokens` are in each place."""
     prompt, tokens = rng.integers(0, 500, num_tokens + 16).tolist(), set()
@@ -135,12 +141,16 @@ def first_token(model: Any, plan: kvjax.Plan, num_tokens: int, folder: str) -> d
         return statistics.median(times) * 1e3
 
     results = {"recomputed": run(0, manager.reset), "device": run(num_tokens, lambda: None)}
+    with kvjax.Tiers(manager, engine.cache, host_ratio=1.25) as engine.tiers:
+        engine.cache = engine.tiers.flush(engine.tiers.warm_up(engine.cache))
+        results["host"] = run(num_tokens, lambda: evict_device(manager), 5)
     options: dict[str, Any] = {"storage": folder, "prefetch_policy": "wait_complete"}
     with kvjax.Tiers(manager, engine.cache, host_ratio=1.25, **options) as engine.tiers:
         engine.cache = engine.tiers.flush(engine.tiers.warm_up(engine.cache))
-        results["host"] = run(num_tokens, lambda: evict_device(manager))
         results["page_cache"] = run(num_tokens, manager.reset)
         results["disk"] = run(num_tokens, lambda: (manager.reset(), drop_page_cache(folder)), 1)
+    drop_page_cache(folder)
+    results["only_reading_the_files"] = seconds(lambda: read_files(folder)) * 1e3
     assert len(tokens) == 1, "a prefix gave other output after it came back"
     return results
 
@@ -163,7 +173,9 @@ def main() -> None:
             max_step_tokens=max(512, prefix // 2),
         )
         copies = Copies(plan)
-        results["copies"] = [copies.measure(n, not args.tiny) for n in (prefix // 8, prefix)]
+        results["copies"] = [
+            copies.measure(n, not args.tiny) for n in (prefix // 8, prefix // 4, prefix)
+        ]
         copies.tiers.close()
         print(json.dumps(results), flush=True)
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:

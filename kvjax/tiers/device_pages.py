@@ -1,5 +1,6 @@
 """Reading whole pages out of the device pools, and writing them back."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -17,7 +18,7 @@ from kvjax.planning.plans import Plan
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_alive, check_type, is_traced
 from kvjax.pools.sharding import num_shards
-from kvjax.tiers.host_pages import Block
+from kvjax.tiers.host_pages import Block, on_device
 
 
 class Part(NamedTuple):
@@ -101,44 +102,46 @@ class CachePages:
         return self._parts[arena]
 
     def gather(self, cache: KVCache, arena: int, pages: np.ndarray) -> Sequence[Block]:
-        return [
-            _gather(_by_device(cache.pools[p].buffers[b])[device], pages, self._num_pages(p))
-            for p, b, _, device in self._parts[arena]
-        ]
+        parts, local = self._parts[arena], self._local(cache, arena)
+        blocks: dict[Part, Block] = {}
+        for device in dict.fromkeys(part.device for part in parts):
+            own = [part for part in parts if part.device == device]
+            arrays = [local[part.pool, part.buffer][device] for part in own]
+            blocks.update(zip(own, _gather(arrays, pages, self._num_pages(arena)), strict=True))
+        return [blocks[part] for part in parts]
 
     def scatter(
         self, cache: KVCache, arena: int, pages: np.ndarray, blocks: Sequence[Block]
     ) -> KVCache:
         by_part = {part[:3]: block for part, block in zip(self._parts[arena], blocks, strict=True)}
+        buffers, local = self._buffers[arena], self._local(cache, arena)
         # Whatever can run out of memory comes before the first donation.
         placed = {
-            (p, b): {
-                device: jax.device_put(by_part[p, b, shard], device)
-                for device, shard in self._shards[p, b].items()
-            }
-            for p, b in self._buffers[arena]
+            device: [on_device(by_part[*b, self._shards[b][device]], device) for b in buffers]
+            for device in (self._shards[buffers[0]] if buffers else ())
         }
-        buffers = [list(pool.buffers) for pool in cache.pools]
-        for (p, b), new in placed.items():
-            array = buffers[p][b]
-            local = [
-                _scatter(data, pages, new[device], self._num_pages(p)) if device in new else data
-                for device, data in _by_device(array).items()
-            ]
-            buffers[p][b] = jax.make_array_from_single_device_arrays(
-                array.shape, array.sharding, local
-            )
+        for device, new in placed.items():
+            arrays = [local[b][device] for b in buffers]
+            for b, array in zip(
+                buffers, _scatter(arrays, pages, new, self._num_pages(arena)), strict=True
+            ):
+                local[b][device] = array
+        pools = list(cache.pools)
         for p in self._plan.arenas[arena].pools:
-            cache = cache.with_buffers(p, buffers[p])
-        return cache
+            joined = (_join(old, local[p, b]) for b, old in enumerate(pools[p].buffers))
+            pools[p] = dataclasses.replace(pools[p], buffers=tuple(joined))
+        return dataclasses.replace(cache, pools=tuple(pools))
 
     def scales(self, cache: KVCache) -> Sequence[np.ndarray]:
         scales = (pool.scales for pool in cache.pools if pool.scales is not None)
         # A view of the array itself would make its next donation a copy.
         return [np.asarray(jnp.copy(array.addressable_data(0))) for array in scales]
 
-    def _num_pages(self, pool: int) -> int:
-        return self._plan.pools[pool].num_pages
+    def _num_pages(self, arena: int) -> int:
+        return self._plan.arenas[arena].num_pages
+
+    def _local(self, cache: KVCache, arena: int) -> dict[tuple[int, int], dict[Any, jax.Array]]:
+        return {(p, b): _by_device(cache.pools[p].buffers[b]) for p, b in self._buffers[arena]}
 
     def _locate(self, array: jax.Array, p: int, b: int, replica: int) -> dict[jax.Device, int]:
         """The shard that each of this process's devices holds of `replica`."""
@@ -166,22 +169,41 @@ def outside_any_mesh() -> AbstractContextManager[Any]:
     return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
 
 
+def _is_whole(array: jax.Array) -> bool:
+    return not isinstance(array.sharding, jax.sharding.NamedSharding)
+
+
 def _by_device(array: jax.Array) -> dict[jax.Device, jax.Array]:
+    if _is_whole(array):
+        return dict.fromkeys(array.sharding.device_set, array)
     return {shard.device: shard.data for shard in array.addressable_shards}
+
+
+def _join(like: jax.Array, by_device: dict[jax.Device, jax.Array]) -> jax.Array:
+    arrays = list(by_device.values())
+    if _is_whole(like):
+        return arrays[0]
+    return jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
 
 
 def _rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
     return pages[:, None] + jnp.arange(0, len(array), num_pages, dtype=jnp.int32)
 
 
+# One call for all of a device's buffers: a call takes about as long as moving 10 MB.
 @functools.partial(jax.jit, static_argnums=2)
 @jax.named_scope("kvjax.gather_pages")
-def _gather(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
-    return Rows().take(array, (_rows(array, pages, num_pages),))
+def _gather(arrays: list[jax.Array], pages: jax.Array, num_pages: int) -> list[jax.Array]:
+    return [Rows().take(array, (_rows(array, pages, num_pages),)) for array in arrays]
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
 @jax.named_scope("kvjax.scatter_pages")
-def _scatter(array: jax.Array, pages: jax.Array, block: jax.Array, num_pages: int) -> jax.Array:
-    rows = jnp.where(pages[:, None] == 0, -1, _rows(array, pages, num_pages)).ravel()
-    return Rows().put(array, (rows,), jax.lax.collapse(block, 0, 2))
+def _scatter(
+    arrays: list[jax.Array], pages: jax.Array, blocks: list[jax.Array], num_pages: int
+) -> list[jax.Array]:
+    def write(array: jax.Array, block: jax.Array) -> jax.Array:
+        rows = jnp.where(pages[:, None] == 0, -1, _rows(array, pages, num_pages)).ravel()
+        return Rows().put(array, (rows,), jax.lax.collapse(block, 0, 2))
+
+    return list(map(write, arrays, blocks))

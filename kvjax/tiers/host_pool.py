@@ -14,7 +14,7 @@ from kvjax.manager.transfers import Agree, Copy
 from kvjax.planning.plans import Plan
 from kvjax.planning.sizes import format_bytes, parse_bytes
 from kvjax.tiers.device_pages import DevicePages
-from kvjax.tiers.host_pages import Block, allocate_host_pages
+from kvjax.tiers.host_pages import SplitPages
 from kvjax.tiers.page_format import PageFormat, padded
 from kvjax.tiers.ram import available_ram
 
@@ -63,7 +63,7 @@ def size_host_pool(
 
 
 class HostPool:
-    """For each arena, host pages for each of its parts. Page 0 pads batches, as on the device."""
+    """Host pages for each arena. Page 0 pads batches, as on the device."""
 
     def __init__(
         self, device: DevicePages, formats: Sequence[PageFormat], num_pages: Sequence[int]
@@ -72,11 +72,8 @@ class HostPool:
         self.cache: Any = None
         """The device half, while a call of the user's has lent it."""
         try:
-            self._arenas = [
-                [
-                    allocate_host_pages(part.device, count + 1, shape, dtype)
-                    for part, shape, dtype in zip(f.parts, f.shapes, f.dtypes, strict=True)
-                ]
+            self.arenas = [
+                SplitPages([part.device for part in f.parts], count + 1, f.pieces)
                 for f, count in zip(formats, num_pages, strict=True)
             ]
         except (MemoryError, jax.errors.JaxRuntimeError) as error:
@@ -85,7 +82,7 @@ class HostPool:
             ) from error
 
     def free(self) -> None:
-        self._arenas = []
+        self.arenas = []
 
     def copy(self, offloads: Sequence[Copy], loads: Sequence[Copy]) -> bool:
         try:
@@ -108,25 +105,14 @@ class HostPool:
                 self._offload(arena, padded(none, size), none)
                 self._load(arena, padded(none, size), none)
                 if with_storage:
-                    blocks = [np.asarray(b) for b in self.snapshot(arena, padded(none, size))]
-                    self.put(arena, padded(none, size), self.stage(arena, blocks))
+                    host, pages = self.arenas[arena], padded(none, size)
+                    host.put(pages, host.stage([np.asarray(b) for b in host.snapshot(pages)]))
 
     def _offload(self, arena: int, device_pages: np.ndarray, host_pages: np.ndarray) -> None:
         # Each block is a new array, so the next step may donate the cache at once.
         blocks = self.device.gather(self.cache, arena, device_pages)
-        self.put(arena, padded(host_pages, len(device_pages)), blocks)
+        self.arenas[arena].put(padded(host_pages, len(device_pages)), blocks)
 
     def _load(self, arena: int, device_pages: np.ndarray, host_pages: np.ndarray) -> None:
-        pages = padded(host_pages, len(device_pages))
-        blocks = [part.get(pages) for part in self._arenas[arena]]
+        blocks = self.arenas[arena].get(padded(host_pages, len(device_pages)))
         self.cache = self.device.scatter(self.cache, arena, device_pages, blocks)
-
-    def put(self, arena: int, pages: np.ndarray, blocks: Sequence[Block]) -> None:
-        for part, block in zip(self._arenas[arena], blocks, strict=True):
-            part.put(pages, block)
-
-    def snapshot(self, arena: int, pages: np.ndarray) -> list[Block]:
-        return [part.snapshot(pages) for part in self._arenas[arena]]
-
-    def stage(self, arena: int, blocks: Sequence[np.ndarray]) -> list[Block]:
-        return [part.stage(block) for part, block in zip(self._arenas[arena], blocks, strict=True)]

@@ -1,6 +1,5 @@
 """The pages of one arena as bytes: their parts, their batches, and their stored values."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.plans import Plan
 from kvjax.tiers.device_pages import DevicePages, Part
+from kvjax.tiers.host_pages import Piece
 from kvjax.tiers.storage import Bytes
 from kvjax.tiers.values import MAX_PAYLOAD_BYTES, decode_value, encode_value
 
@@ -22,16 +22,11 @@ class PageFormat:
         self.parts = tuple(parts)
         layouts = [plan.pools[part.pool] for part in parts]
         buffers = [plan.pools[part.pool].buffers[part.buffer] for part in parts]
-        self.dtypes = [np.dtype(buffer.dtype) for buffer in buffers]
-        self.shapes = [
-            (layout.num_layers, *buffer.page_shape)
+        self.pieces = [
+            Piece((layout.num_layers, *buffer.page_shape), np.dtype(buffer.dtype))
             for layout, buffer in zip(layouts, buffers, strict=True)
         ]
-        self._sizes = [
-            math.prod(shape) * dtype.itemsize
-            for shape, dtype in zip(self.shapes, self.dtypes, strict=True)
-        ]
-        self.page_bytes = sum(self._sizes)
+        self.page_bytes = sum(piece.num_bytes for piece in self.pieces)
         self.description = [
             [
                 buffer.name,
@@ -41,8 +36,8 @@ class PageFormat:
                 list(shape),
                 [0, 1] if buffer.shard_axis is None else [part.shard, plan.tp],
             ]
-            for part, layout, buffer, dtype, shape in zip(
-                parts, layouts, buffers, self.dtypes, self.shapes, strict=True
+            for part, layout, buffer, (shape, dtype) in zip(
+                parts, layouts, buffers, self.pieces, strict=True
             )
         ]
         # From the plan alone, so that every rank cuts a transfer into the same batches.
@@ -65,10 +60,7 @@ class PageFormat:
         return next(size for size in self.batch_sizes if size >= count)
 
     def new_blocks(self, size: int) -> list[np.ndarray]:
-        return [
-            np.zeros((size, *shape), dtype)
-            for shape, dtype in zip(self.shapes, self.dtypes, strict=True)
-        ]
+        return [piece.zeros(size) for piece in self.pieces]
 
     def encode(self, key: bytes, blocks: Sequence[np.ndarray], row: int) -> bytes:
         return encode_value(key, [block[row] for block in blocks])
@@ -79,7 +71,8 @@ class PageFormat:
 
     def unpack(self, payload: memoryview, blocks: Sequence[np.ndarray], row: int) -> None:
         source, start = np.frombuffer(payload, np.uint8), 0
-        for block, size in zip(blocks, self._sizes, strict=True):
+        for block, piece in zip(blocks, self.pieces, strict=True):
+            size = piece.num_bytes
             block[row].reshape(-1).view(np.uint8)[:] = source[start : start + size]
             start += size
 

@@ -5,10 +5,12 @@ overwrite a host page that has been reused nor store it under its old key.
 """
 
 import concurrent.futures
+import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,7 +27,11 @@ from kvjax.tiers.workers import Workers
 
 logger = logging.getLogger("kvjax.tiers")
 
+Item = TypeVar("Item")
+
 _LOOKUP_KEYS = 256
+_REQUEST_BYTES = 2 << 20
+"""Values are read and written this much at a time, so that the allocator reuses their memory."""
 _SLOW_FAILURE_SECONDS = 1.0
 
 
@@ -46,6 +52,7 @@ class StorageCalls:
         self._readers = Workers("kvjax-read", num_threads=8, max_queued=2 * MAX_READS)
         self._writers = Workers("kvjax-write", num_threads=MAX_WRITES, max_queued=2 * MAX_WRITES)
         self.running: set[concurrent.futures.Future] = set()
+        self._per_thread = threading.local()
         self._avoid_until, self._num_errors = 0.0, 0
 
     now = staticmethod(time.monotonic)
@@ -71,15 +78,20 @@ class StorageCalls:
         return self._start(self._readers, group, digests, lambda: job)
 
     def fetch(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> "_Call":
-        arena, size = self.plan.groups[group].arena, self._format(group).batch_size(len(digests))
+        arena, page_format = self.plan.groups[group].arena, self._format(group)
+        size = page_format.batch_size(len(digests))
 
-        def job(keys: list[bytes]) -> tuple[Outcome, list[Block]]:
-            blocks = self._format(group).new_blocks(size)
-            outcome = self._read(self._format(group), keys, blocks)
-            return outcome, self.pool.stage(arena, blocks)
+        def job(keys: list[bytes]) -> tuple[Outcome, Sequence[Block]]:
+            # Faulting in new memory takes longer than reading into it, so a thread keeps its own.
+            spares = vars(self._per_thread).setdefault("blocks", {})
+            if arena not in spares:
+                spares[arena] = page_format.new_blocks(page_format.batch_sizes[-1])
+            blocks = [block[:size] for block in spares[arena]]
+            outcome = self._read(page_format, keys, blocks)
+            return outcome, self.pool.arenas[arena].stage(blocks)
 
-        def land(result: tuple[Outcome, list[Block]]) -> Outcome:
-            self.pool.put(arena, padded(host_pages, size), result[1])
+        def land(result: tuple[Outcome, Sequence[Block]]) -> Outcome:
+            self.pool.arenas[arena].put(padded(host_pages, size), result[1])
             return result[0]
 
         return self._start(self._readers, group, digests, lambda: job, land)
@@ -89,7 +101,7 @@ class StorageCalls:
         pages = padded(host_pages, page_format.batch_size(len(digests)))
 
         def prepare() -> Callable[[list[bytes]], Outcome]:
-            blocks = self.pool.snapshot(self.plan.groups[group].arena, pages)
+            blocks = self.pool.arenas[self.plan.groups[group].arena].snapshot(pages)
             return lambda keys: self._write(page_format, keys, blocks)
 
         return self._start(self._writers, group, digests, prepare)
@@ -142,10 +154,16 @@ class StorageCalls:
         answers = self.storage.batch_exists([key.hex() for key in keys])
         return np.array(answers, np.bool_).reshape(len(keys))
 
+    def _get(self, keys: list[str]) -> list[bytes | None]:
+        if len(values := self.storage.batch_get(keys)) != len(keys):
+            raise StorageError(f"batch_get gave {len(values)} answers for {len(keys)} keys.")
+        return values
+
     def _read(
         self, page_format: PageFormat, keys: list[bytes], blocks: list[np.ndarray]
     ) -> Outcome:
-        values = self.storage.batch_get([key.hex() for key in keys])
+        requests = _requests([key.hex() for key in keys], page_format)
+        values = itertools.chain.from_iterable(map(self._get, requests))
         arrived, num_errors = np.zeros(len(keys), np.bool_), 0
         for row, (key, value) in enumerate(zip(keys, values, strict=True)):
             try:
@@ -164,13 +182,19 @@ class StorageCalls:
             self.failed(error)
         return Outcome(arrived, num_errors)
 
-    def _write(self, page_format: PageFormat, keys: list[bytes], blocks: list[Block]) -> Outcome:
-        rows = np.flatnonzero(~self._exists(keys)).tolist()
-        if rows:
+    def _write(
+        self, page_format: PageFormat, keys: list[bytes], blocks: Sequence[Block]
+    ) -> Outcome:
+        for rows in _requests(np.flatnonzero(~self._exists(keys)).tolist(), page_format):
             arrays = [np.asarray(block) for block in blocks]
             values = [page_format.encode(keys[row], arrays, row) for row in rows]
             self.storage.batch_set([keys[row].hex() for row in rows], values)
         return Outcome(np.ones(len(keys), np.bool_))
+
+
+def _requests(items: list[Item], page_format: PageFormat) -> list[list[Item]]:
+    count = max(1, _REQUEST_BYTES // max(1, page_format.page_bytes))
+    return [items[start : start + count] for start in range(0, len(items), count)]
 
 
 class _Call:

@@ -310,10 +310,10 @@ class TieredOps(RandomOps):
 
     def check(self):
         super().check()
-        for parts, ledger in zip(
-            self.tiers._pool._arenas, self.tiers._tiering._ledgers.values(), strict=True
+        for host, ledger in zip(
+            self.tiers._pool.arenas, self.tiers._tiering._ledgers.values(), strict=True
         ):
-            parts[0]._pool[ledger.free.peek()] = np.nan
+            host._shares[0][0]._pools[0][ledger.free.peek()] = np.nan
 
     def drain(self):
         """As on the device, everything on the host must be evictable once nothing runs."""

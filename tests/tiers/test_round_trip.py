@@ -27,6 +27,8 @@ from tests.support.tier_caches import (
 )
 
 LENGTH = 24
+# An accelerator takes seconds to compile each case.
+NAMES = list(CASES) if jax.default_backend() == "cpu" else ["mha-fp4", "nsa-fp8", "recurrent"]
 OPTIONS = {"prefetch_threshold": 1, "prefetch_policy": "wait_complete"}
 
 
@@ -62,10 +64,10 @@ def read(plan, folder, cache=None, version="v1", **options):
 def digests(tmp_path_factory):
     """For each case, what this process wrote and what one with another hash seed read."""
     folder = tmp_path_factory.mktemp("store")
-    written = {name: write(case_plan(name), folder) for name in CASES}
+    written = {name: write(case_plan(name), folder) for name in NAMES}
     code = """
 from tests.tiers.test_round_trip import *
-print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in CASES}))
+print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in NAMES}))
 """
     output = subprocess.check_output(
         [sys.executable, "-c", code, folder],
@@ -75,7 +77,7 @@ print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in CASES}))
     return written, json.loads(output)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_pages_are_bit_identical_in_a_new_process(digests, name):
     written, got = digests
     assert got[name] == written[name]
@@ -163,7 +165,7 @@ def test_no_copy_has_a_temporary_the_size_of_the_pool(kv_dtype):
     buffer, pages = layout.buffers[0], np.zeros(8, np.int32)
     pool = jax.ShapeDtypeStruct(layout.shape(buffer), buffer.dtype)
     block = jax.ShapeDtypeStruct((8, 2, *buffer.page_shape), buffer.dtype)
-    gather = device_pages._gather.lower(pool, pages, layout.num_pages)
-    scatter = device_pages._scatter.lower(pool, pages, block, layout.num_pages)
+    gather = device_pages._gather.lower([pool], pages, layout.num_pages)
+    scatter = device_pages._scatter.lower([pool], pages, [block], layout.num_pages)
     for copy in (gather, scatter):
         assert copy.compile().memory_analysis().temp_size_in_bytes < layout.total_bytes / 100
