@@ -31,7 +31,7 @@ class PageEvent:
     """For `stored`: the pages' ids."""
 
 
-class PageEvents(HostWatcher):
+class PageEvents:
     """Collects a manager's events until they are drained. Without one, nothing is hashed.
 
     They follow the full-attention pages. A window or state that a hit also needs may be gone.
@@ -42,30 +42,44 @@ class PageEvents(HostWatcher):
     """
 
     _guard: Guard
-    _tree: RadixTree
-    _events: list[PageEvent] | None
+    _recorder: "_Recorder"
 
     def __init__(self, manager: CacheManager, *, max_pages: int = 1 << 18) -> None:
         if not isinstance(manager, CacheManager):
             raise InvalidArgumentError(f"Expected a CacheManager, not {type(manager).__name__}.")
-        self._max_pages = as_int(max_pages, "max_pages", 1)
-        self._guard, self._tree = manager._guard, manager._tree
-        self._stride = 1 + manager.plan.pair_keys
-        self._track = (*self._tree.full, *manager._table.paged, *manager._table.stateful)[0]
-        self._digests: dict[Node, list[bytes]] = {}
-        self._events, self._num_pages = None, 0
-        self._tree.observers.append(self)
+        self._guard = manager._guard
+        self._recorder = _Recorder(manager, as_int(max_pages, "max_pages", 1))
 
     @exclusive
     def drain(self) -> list[PageEvent]:
         """The events since the last call, oldest first."""
-        events = self._describe_all() if self._events is None else self._events
-        self._events, self._num_pages = [], 0
-        return events
+        return self._recorder.drain()
 
     @exclusive
     def close(self) -> None:
         """Stop collecting."""
+        self._recorder.close()
+
+
+class _Recorder(HostWatcher):
+    def __init__(self, manager: CacheManager, max_pages: int) -> None:
+        self._tree: RadixTree = manager._tree
+        self._max_pages, self._stride = max_pages, 1 + manager.plan.pair_keys
+        self._track = (*self._tree.full, *manager._table.paged, *manager._table.stateful)[0]
+        self._digests: dict[Node, list[bytes]] = {}
+        self._events: list[PageEvent] | None = None
+        """None while the next `drain` is to describe everything."""
+        self._num_pages = 0
+        self._tree.observers.append(self)
+
+    def drain(self) -> list[PageEvent]:
+        if self not in self._tree.observers:
+            raise InvalidArgumentError("These PageEvents are closed. Make new ones.")
+        events = self._describe_all() if self._events is None else self._events
+        self._events, self._num_pages = [], 0
+        return events
+
+    def close(self) -> None:
         if self in self._tree.observers:
             self._tree.observers.remove(self)
         self._events = None

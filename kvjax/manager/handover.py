@@ -38,6 +38,13 @@ def columns(manager: "CacheManager", seq: Sequence, length: int) -> list[range]:
     return spans
 
 
+def used_in_last_page(manager: "CacheManager", seq: Sequence, t: int) -> int:
+    """The tokens in track `t`'s last page if it is only partly full; otherwise 0."""
+    lengths = {"state": 0, "encoder": seq._identity.encoder_len}
+    plan = manager.plan
+    return lengths.get(plan.groups[t].retention.kind, seq.num_computed) % plan.page_size
+
+
 def digest(manager: "CacheManager", seq: Sequence, length: int) -> bytes:
     """Names all that the KV of the first `length` tokens depends on, besides the model."""
     end = length + manager.plan.pair_keys

@@ -1,14 +1,21 @@
 """Prefill/decode disaggregation: a sequence's KV and state, as bytes for another process."""
 
+import dataclasses
+import functools
 import hashlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError, StorageError
 from kvjax.manager import CacheManager, Sequence
 from kvjax.manager import handover as books
 from kvjax.manager.guard import Guard, exclusive
+from kvjax.planning.layout import PoolLayout
+from kvjax.pools.storage import put_rows, take_rows
 from kvjax.prefix.tokens import as_int
 from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
 from kvjax.tiers.keys import binding, page_key
@@ -56,14 +63,9 @@ class Handover:
             preamble = np.frombuffer(length.to_bytes(8, "little") + bound + digest, np.uint8)
             values = [encode_value(_PREAMBLE_KEY, [preamble])]
             for group, arena in enumerate(self._arenas):
-                page_format = self._formats[arena]
-                for span, size in page_format.batches(len(pages[group])):
-                    blocks = self._device.gather(cache, arena, padded(pages[group][span], size))
-                    arrays = [np.asarray(block) for block in blocks]
-                    values += (
-                        page_format.encode(_key(bound, group, digest, i), arrays, i - span.start)
-                        for i in range(span.start, span.stop)
-                    )
+                used = books.used_in_last_page(self._manager, seq, group)
+                for i, page in enumerate(self._read(cache, arena, pages[group], used)):
+                    values.append(encode_value(_key(bound, group, digest, i), page))
         return b"".join(values)
 
     @exclusive
@@ -106,6 +108,23 @@ class Handover:
         books.accept(self._manager, seq)
         return cache
 
+    def _read(
+        self, cache: Any, arena: int, pages: np.ndarray, used: int
+    ) -> Iterator[list[np.ndarray]]:
+        """Each page's parts. If the last has only `used` tokens, the rest of it is zeroed."""
+        page_format, pools = self._formats[arena], self._manager.plan.pools
+        for span, size in page_format.batches(len(pages)):
+            blocks = self._device.gather(cache, arena, padded(pages[span], size))
+            arrays = [np.asarray(block) for block in blocks]
+            for i in range(span.start, span.stop):
+                page = [array[i - span.start] for array in arrays]
+                if used and i == len(pages) - 1:
+                    page = [
+                        np.asarray(_without_tail(pools[part.pool], part.buffer, piece, used))
+                        for part, piece in zip(page_format.parts, page, strict=True)
+                    ]
+                yield page
+
     def _binding(self, cache: Any) -> bytes:
         manager, scales = self._manager, self._device.scales(cache)
         return binding(manager.plan, manager.weight_version, self._formats, scales)
@@ -138,6 +157,21 @@ class Handover:
         if start != len(data):
             raise StorageError(f"{len(data) - start} bytes follow the exported sequence.")
         return length, payloads
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+@jax.named_scope("kvjax.zero_page_tail")
+def _without_tail(layout: PoolLayout, which: int, piece: jax.Array, used: int) -> jax.Array:
+    """One page of a buffer, less whatever another request left past its first `used` tokens."""
+    layout = dataclasses.replace(layout, num_pages=1)
+    buffers = tuple(
+        piece if i == which else jnp.zeros(layout.shape(buffer), buffer.dtype)
+        for i, buffer in enumerate(layout.buffers)
+    )
+    slots = jnp.arange(layout.num_layers * layout.page_size)
+    slots = jnp.where(slots % layout.page_size < used, -1, slots)
+    zeros = jnp.zeros_like(take_rows(layout, buffers, which, slots))
+    return put_rows(layout, buffers, which, slots, zeros)[which]
 
 
 def _key(bound: bytes, group: int, digest: bytes, index: int) -> bytes:

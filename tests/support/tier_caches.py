@@ -24,6 +24,9 @@ CASES = {
     "cross attention": ((CROSS, CROSS), {}),
     "draft": ((FULL, FULL), {"draft": ModelSpec((FULL,), 64), "num_draft_tokens": 2}),
 }
+# An accelerator takes seconds to compile each case.
+NAMES = list(CASES) if jax.default_backend() == "cpu" else ["mha-fp4", "nsa-fp8", "recurrent"]
+ENCODER_LEN = 7
 PROMPT = list(range(100, 127))
 
 
@@ -53,7 +56,7 @@ def random_cache(plan, seed=0, **options):
 
 
 def admit(manager, tokens=PROMPT):
-    encoder = kvjax.EncoderInput(7, "audio") if manager.plan.max_encoder_len else None
+    encoder = kvjax.EncoderInput(ENCODER_LEN, "audio") if manager.plan.max_encoder_len else None
     return manager.admit(tokens, encoder=encoder)
 
 
@@ -64,7 +67,7 @@ def pretend_to_run(manager, seq, length):
         manager.commit(manager.prepare([seq], count))
 
 
-def needed_bytes(manager, cache, seq, replica=0):
+def needed_bytes(manager, cache, seq, replica=0, zero_tails=False):
     """All that the sequence needs in order to go on, read with NumPy alone."""
     plan, table, length = manager.plan, manager._table, seq.num_computed
     found = []
@@ -75,7 +78,17 @@ def needed_bytes(manager, cache, seq, replica=0):
             pages = table.pages[t][seq._row, first : -(-length // plan.page_size)]
         assert len(pages)
         for pool in (cache.pools[p] for p in plan.arenas[group.arena].pools):
-            for buffer in pool.buffers:
+            for buffer, about in zip(pool.buffers, pool.layout.buffers, strict=True):
                 shape = (plan.dp, pool.layout.num_layers, pool.layout.num_pages, -1)
-                found.append(np.array(buffer.copy()).reshape(shape)[replica][:, pages].tobytes())
+                contents = np.array(buffer.copy()).reshape(shape)[replica][:, pages]
+                if zero_tails and t not in table.stateful:
+                    used = ENCODER_LEN if t in table.encoders else length
+                    zero_tail(contents[:, -1], about.name, used % plan.page_size, plan.page_size)
+                found.append(contents.tobytes())
     return b"".join(found)
+
+
+def zero_tail(page, name, used, size):
+    """`page` is `[layers, elements]`. An NSA index page has all keys, then all scales."""
+    for part in np.split(page, [128 * size], axis=1) if name == "index" else [page]:
+        part[:, (used or size) * part.shape[1] // size :] = 0

@@ -86,7 +86,7 @@ class FlakyStorage(Storage):
 
 
 class SimulatedPages:
-    """The simulation's device as `DevicePages`: its integers are the first bytes of each page."""
+    """The simulation's device as `DevicePages`: its integers start each slot of the first layer."""
 
     def __init__(self, plan, faults):
         self.plan, self.faults = plan, faults
@@ -105,18 +105,21 @@ class SimulatedPages:
         layout = self._layout(arena)
         buffer, size = layout.buffers[0], layout.page_size
         block = np.zeros((len(pages), layout.num_layers, *buffer.page_shape), buffer.dtype)
-        block.reshape(len(pages), -1).view(np.int64)[:, :size] = cache.arenas[arena][pages, :size]
+        _integers(block, size)[:] = cache.arenas[arena][pages, :size]
         return [block]
 
     def scatter(self, cache, arena, pages, blocks):
         self.faults.maybe_raise()
         size, real = self._layout(arena).page_size, pages > 0
-        rows = blocks[0].reshape(len(pages), -1).view(np.int64)
-        cache.arenas[arena][pages[real], :size] = rows[real, :size]
+        cache.arenas[arena][pages[real], :size] = _integers(blocks[0], size)[real]
         return cache
 
     def scales(self, cache):
         return []
+
+
+def _integers(block, page_size):
+    return block.reshape(*block.shape[:2], page_size, -1).view(np.int64)[:, 0, :, 0]
 
 
 class HeldJobs:

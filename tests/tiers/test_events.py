@@ -2,7 +2,8 @@ import random
 
 import pytest
 
-from kvjax.manager.events import PageEvents
+import kvjax
+from kvjax import PageEvents
 from kvjax.tiers import get_hash_str
 from tests.support.simulation import Simulation, tiny_plan
 from tests.support.tiered_ops import MemoryStorage, TieredOps
@@ -49,6 +50,8 @@ def test_events_name_pages_by_their_chained_hash():
     events.close()
     sim.serve([7] * 5)
     assert sim.manager._tree.observers == []
+    with pytest.raises(kvjax.InvalidArgumentError, match="closed"):
+        events.drain()
 
 
 @pytest.mark.parametrize(

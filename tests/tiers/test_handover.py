@@ -6,7 +6,7 @@ import kvjax
 from kvjax.tiers import Handover
 from tests.support.simulation import MODELS, Job, tiny_plan
 from tests.support.tier_caches import (
-    CASES,
+    NAMES,
     admit,
     case_plan,
     needed_bytes,
@@ -18,17 +18,18 @@ from tests.support.tiered_ops import TieredOps
 PROMPT = list(range(19))
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_every_kind_of_page_arrives_bit_identical(name):
+@pytest.mark.parametrize("name", NAMES)
+def test_every_kind_of_page_arrives_bit_identical_without_what_others_left_in_it(name):
     plan = case_plan(name)
-    (sender, source), (receiver, target) = [
-        (kvjax.CacheManager(plan), random_cache(plan, seed)) for seed in (0, 1)
-    ]
+    sender, receiver = kvjax.CacheManager(plan), kvjax.CacheManager(plan)
+    source, target = random_cache(plan), random_cache(plan, 1)
     pretend_to_run(sender, sent := admit(sender), 26)
     data = Handover(sender, source).export(source, sent)
     target = Handover(receiver, target).receive(target, seq := admit(receiver), data)
     assert seq.num_computed == 26
-    assert needed_bytes(receiver, target, seq) == needed_bytes(sender, source, sent)
+    assert needed_bytes(receiver, target, seq) == needed_bytes(
+        sender, source, sent, zero_tails=True
+    )
     receiver.audit()
 
 

@@ -16,8 +16,8 @@ from kvjax.testing import assert_no_recompile
 from kvjax.tiers import Tiers, device_pages
 from tests.support.specs import FULL, RECURRENT
 from tests.support.tier_caches import (
-    CASES,
     LATENT,
+    NAMES,
     admit,
     case_plan,
     needed_bytes,
@@ -27,8 +27,6 @@ from tests.support.tier_caches import (
 )
 
 LENGTH = 24
-# An accelerator takes seconds to compile each case.
-NAMES = list(CASES) if jax.default_backend() == "cpu" else ["mha-fp4", "nsa-fp8", "recurrent"]
 OPTIONS = {"prefetch_threshold": 1, "prefetch_policy": "wait_complete"}
 
 
