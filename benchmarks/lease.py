@@ -1,7 +1,8 @@
 """What a lease costs, for pools of very different sizes.
 
 One lease is: take it, get a layer's K and V and the request table as tensors, end it, and get the
-cache back. The peer is bare DLPack on the same three arrays, which neither guards nor waits.
+cache back. `kept_views_us` is the same where the caller still holds K and V at the end, so that
+they are expired. The peer is bare DLPack on the same three arrays, which neither guards nor waits.
 """
 
 import argparse
@@ -41,17 +42,16 @@ def measure(memory: str, repeats: int) -> dict[str, Any]:
 
     cache = kvjax.KVCache.create(kvjax.plan(SPEC, memory=memory, max_running_requests=8))
 
-    def lease(with_views: bool = True) -> None:
+    def lease(keep_views: bool = False) -> None:
         nonlocal cache
         with Lease(cache) as held:
-            if with_views:
-                views = held.views
-                views.pages(0, "k"), views.pages(0, "v"), views.page_table()
+            tensors = [held.views.pages(0, "k"), held.views.pages(0, "v"), held.views.page_table()]
+            del tensors[2 * keep_views :]
         cache = held.cache
 
     actions = {
         "lease_us": lease,
-        "without_views_us": lambda: lease(with_views=False),
+        "kept_views_us": lambda: lease(keep_views=True),
         "bare_dlpack_us": lambda: [torch.from_dlpack(leaf) for leaf in jax.tree.leaves(cache)],
     }
     address = cache.pools[0].buffers[0].unsafe_buffer_pointer()

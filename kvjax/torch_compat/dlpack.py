@@ -155,10 +155,18 @@ def shard_on(array: jax.Array, device: jax.Device) -> jax.Array:
     return parts[device]
 
 
+def platform_obstacle(platform: str) -> str | None:
+    if platform == "gpu" and not torch.cuda.is_available():
+        return "it is on a GPU, and torch has no CUDA. Install a build that has"
+    if platform not in ("cpu", "gpu"):
+        return f"it is on a {platform.upper()}. Move it to a CPU or GPU"
+    return None
+
+
 def _export_obstacle(array: jax.Array) -> str | None:
     devices = array.devices()
-    if (platform := next(iter(devices)).platform) not in ("cpu", "gpu"):
-        return f"it is on a {platform.upper()}. Move it to a CPU or GPU"
+    if obstacle := platform_obstacle(next(iter(devices)).platform):
+        return obstacle
     if len(devices) > 1:
         return f"it lies on {len(devices)} devices. Choose one with shard="
     if array.dtype.name == "float4_e2m1fn":

@@ -13,7 +13,8 @@ from kvjax.planning.plans import Plan
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_alive, check_type, is_traced
 from kvjax.torch_compat import dlpack
-from kvjax.torch_compat.memory import Leaf, Memory
+from kvjax.torch_compat.leased import LeasedMemory
+from kvjax.torch_compat.memory import describe, leaf_layouts
 from kvjax.torch_compat.views import TorchKVCache, check_plan
 
 logger = logging.getLogger("kvjax.torch")
@@ -37,17 +38,23 @@ class Lease:
         check_plan(cache.plan)
         arrays, structure = jax.tree.flatten(cache)
         _check_leasable(arrays)
-        self._cache: KVCache = jax.tree.unflatten(structure, _take_over(arrays))
+        devices = _devices(arrays[0].sharding)
+        taken = _take_over(arrays)
+        self._cache: KVCache = jax.tree.unflatten(structure, taken)
         self._is_closed = False
-        if not all(array.is_deleted() for array in arrays):
+        if devices[0].platform == "cpu" and not all(array.is_deleted() for array in arrays):
             logger.warning("A NumPy or DLPack view of the cache is alive, so XLA copied a buffer.")
-        devices = arrays[0].sharding.addressable_devices
-        self._shards = {
-            device: TorchKVCache(
+        self._memories = [
+            LeasedMemory(
                 cache.plan,
-                Memory(_torch_device(device), functools.partial(_export, self._cache, device)),
+                _torch_device(device),
+                taken if len(devices) == 1 else [dlpack.shard_on(each, device) for each in taken],
             )
-            for device in sorted(devices, key=lambda device: device.id)
+            for device in devices
+        ]
+        self._shards = {
+            device: TorchKVCache(cache.plan, memory)
+            for device, memory in zip(devices, self._memories, strict=True)
         }
 
     @property
@@ -75,8 +82,8 @@ class Lease:
         """End the lease, and return the cache. Closing again does nothing."""
         if self._is_closed:
             return self._cache
-        for shard in self._shards.values():
-            dlpack.wait_for(shard.device)
+        for memory in self._memories:
+            dlpack.wait_for(memory.device)
         if self._revoke():
             gc.collect()
             if held := self._revoke():
@@ -84,8 +91,8 @@ class Lease:
                     f"The lease cannot end: a tensor made from {', '.join(held)} is still alive. "
                     "Delete it, or keep a clone() instead, and call close() again."
                 )
-        for shard in self._shards.values():
-            shard._memory.refusal = "These views' lease has ended. Take a new Lease of the cache."
+        for memory in self._memories:
+            memory.end()
         self._is_closed = True
         return self._cache
 
@@ -105,11 +112,7 @@ class Lease:
         return f"Lease({self._cache!r}, {'ended' if self._is_closed else 'held by torch'})"
 
     def _revoke(self) -> list[str]:
-        held = []
-        for shard in self._shards.values():
-            labels, leaves = shard._memory.revoke()
-            held += labels or [_describe(shard.plan, leaf) for leaf in leaves]
-        return held
+        return [name for memory in self._memories for name in memory.revoke()]
 
 
 class Loan:
@@ -130,7 +133,7 @@ class Loan:
         dlpack.wait_for(views.device)
         plan, memory = views.plan, views._memory
         self._views, self._copy, self._is_closed = views, copy, False
-        self._tensors = [memory.leaf(leaf) for leaf in _leaves(plan)]
+        self._tensors = [memory.leaf(leaf) for leaf in leaf_layouts(plan)]
         arrays = [dlpack.from_torch(tensor) for tensor in self._tensors]
         self.cache = jax.tree.unflatten(_structure(plan), arrays)
         self._lent = arrays
@@ -165,12 +168,12 @@ class Loan:
             )
         moved = [
             (leaf, tensor, array)
-            for leaf, tensor, array in zip(_leaves(plan), self._tensors, arrays, strict=True)
+            for leaf, tensor, array in zip(leaf_layouts(plan), self._tensors, arrays, strict=True)
             if array.block_until_ready().unsafe_buffer_pointer() != tensor.data_ptr()
         ]
         if moved and not self._copy:
             raise LeaseError(
-                f"JAX wrote to a copy of {_describe(plan, moved[0][0])}, which torch does not see. "
+                f"JAX wrote to a copy of {describe(plan, moved[0][0])}, which torch does not see. "
                 "Donate the cache to every step. On CPU, pass copy=True, or let JAX own the cache "
                 "and Lease it to torch."
             )
@@ -191,8 +194,6 @@ def _check_leasable(arrays: list[jax.Array]) -> None:
         raise InvalidArgumentError("A lease shares real memory, so take it outside jit.")
     if any(array.is_deleted() for array in arrays):
         check_alive("cache", arrays)
-    if (platform := next(iter(arrays[0].devices())).platform) not in ("cpu", "gpu"):
-        raise UnsupportedError(f"torch cannot reach the memory of a {platform.upper()}.")
     if dlpack.is_shared(arrays):
         raise LeaseError(
             "A tensor from to_torch or from_torch still views one of this cache's arrays. "
@@ -200,47 +201,21 @@ def _check_leasable(arrays: list[jax.Array]) -> None:
         )
 
 
+@functools.lru_cache(maxsize=16)
+def _devices(sharding: Any) -> list[jax.Device]:
+    devices = sorted(sharding.addressable_devices, key=lambda device: device.id)
+    if obstacle := dlpack.platform_obstacle(devices[0].platform):
+        raise UnsupportedError(f"torch cannot share this cache: {obstacle}.")
+    return devices
+
+
+@functools.cache
 def _torch_device(device: jax.Device) -> torch.device:
     if device.platform == "cpu":
         return torch.device("cpu")
     return torch.device("cuda", device.local_hardware_id)
 
 
-def _export(cache: KVCache, device: jax.Device, leaf: Leaf) -> torch.Tensor:
-    index, name = leaf
-    array: Any
-    if name == "table":
-        array = jax.tree.leaves(cache.tables[index])[0]
-    elif name == "scales":
-        array = cache.pools[index].scales
-    else:
-        names = [buffer.name for buffer in cache.plan.pools[index].buffers]
-        array = cache.pools[index].buffers[names.index(name)]
-    if cache.placement is not None:
-        array = dlpack.shard_on(array, device)
-    # Given no stream, JAX waits for the array, so that it is ready for all of torch's.
-    return torch.from_dlpack(array.__dlpack__())
-
-
-def _leaves(plan: Plan) -> list[Leaf]:
-    """In the order in which a `KVCache` flattens."""
-    leaves = [
-        (index, name)
-        for index, layout in enumerate(plan.pools)
-        for name in [buffer.name for buffer in layout.buffers]
-        + ["scales"] * bool(layout.scale_shape)
-    ]
-    groups = enumerate(plan.groups)
-    return leaves + [(index, "table") for index, g in groups if g.retention.kind != "state"]
-
-
 @functools.lru_cache(maxsize=16)
 def _structure(plan: Plan) -> Any:
     return jax.tree.structure(jax.eval_shape(lambda: KVCache.create(plan)))
-
-
-def _describe(plan: Plan, leaf: Leaf) -> str:
-    index, name = leaf
-    if name == "table":
-        return f"the table {plan.groups[index].name!r}"
-    return f"{name!r} of pool {plan.pools[index].name!r}"

@@ -33,7 +33,7 @@ class TorchKVCache:
         check_plan(plan)
         where = torch.empty(0, device=device).device
         with torch.inference_mode(False):
-            return cls(plan, Memory(where, allocate_leaves(plan, where).__getitem__))
+            return cls(plan, Memory(where, allocate_leaves(plan, where)))
 
     @property
     def plan(self) -> Plan:

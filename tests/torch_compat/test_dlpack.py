@@ -50,8 +50,10 @@ def test_memory_lives_as_long_as_either_side_holds_it():
     assert tensor.sum() == np.asarray(array + 0).sum() == 2**16
     assert storage() is not None
     del array, others
-    jnp.zeros(2).block_until_ready()
-    gc.collect()
+    for _ in range(20):  # JAX lets go from another thread, once its queue has moved on.
+        if storage() is not None:
+            jnp.zeros(2).block_until_ready()
+            gc.collect()
     assert storage() is None
 
 

@@ -1,4 +1,6 @@
 import functools
+import gc
+import weakref
 
 import jax
 import numpy as np
@@ -114,6 +116,33 @@ def test_an_error_in_the_block_is_not_hidden_by_the_views_it_keeps_alive(cache):
     assert "cannot end" in caught.value.__notes__[0]
     del caught
     assert lease.close() is lease.cache
+
+
+def test_a_view_serves_the_next_lease_only_if_nobody_kept_or_reshaped_it(cache):
+    with Lease(cache) as first:
+        identity = id(first.views.pages(0, "k"))
+        first.views.pages(0, "v").transpose_(0, 1)
+        kept = first.views.pages(1, "k")
+    with Lease(double(first.cache)) as second:
+        assert id(second.views.pages(0, "k")) == identity
+        assert (
+            second.views.pages(0, "v").shape == second.views.pages(1, "k").shape == (17, 4, 2, 16)
+        )
+        for stale in (lambda: kept[0], lambda: first.views.pages(0, "k")):
+            with pytest.raises(LeaseError):
+                stale()
+
+
+def test_views_keep_the_memory_of_a_lease_that_is_never_ended_and_no_other(cache):
+    lease = Lease(cache)
+    view, array = lease.views.pages(0, "k"), weakref.ref(keys(lease._cache))
+    del lease
+    gc.collect()
+    assert array().unsafe_buffer_pointer() == view.data_ptr()
+    del view
+    array = [array, weakref.ref(keys(Lease(kvjax.KVCache.create(small_plan())).close()))]
+    gc.collect()
+    assert [ref() for ref in array] == [None, None]
 
 
 def test_views_work_in_and_out_of_inference_mode(cache):
