@@ -17,6 +17,7 @@ from kvjax.pallas import KVPages, RaggedBatch, paged_attention
 CALLS = 16
 _COLD_BYTES = 2 << 30
 """Layers are added to the pool until it is forty times an H100's L2, or each call has its own."""
+_MAX_POOL_BYTES = 24 << 30
 _LATENT_VALUES = 512
 _FP8_SCALE = 1 / 32
 _TOLERANCE = 1e-2
@@ -79,7 +80,8 @@ class AttentionCase:
     @property
     def pool_shape(self) -> tuple[int, ...]:
         layers = min(-(-_COLD_BYTES // self.bytes_read), CALLS)
-        return (layers * self.layer_pages, self.page_size, *self.heads[1:])
+        room = _MAX_POOL_BYTES // (self.layer_pages * self.page_size * self._token_bytes)
+        return (min(layers, room) * self.layer_pages, self.page_size, *self.heads[1:])
 
     @property
     def q_shape(self) -> tuple[int, ...]:
@@ -240,15 +242,22 @@ class _Data:
             k, v = (
                 pool.flatten(0, 1)[slots].float() * (_FP8_SCALE if fp8 else 1) for pool in layer
             )
-            q = q.float().unflatten(1, (case.heads[1], -1))
-            scores = torch.einsum("thgd,nhd->hgtn", q, k) * self.scale
-            if case.soft_cap:
-                scores = case.soft_cap * torch.tanh(scores / case.soft_cap)
-            keys = torch.arange(len(k), device="cuda")
-            age = keys[-len(q) :, None] - keys
-            scores.masked_fill_((age < 0) | (age >= (case.window or len(k))), -torch.inf)
-            total = scores.logsumexp(dim=-1, keepdim=True)
-            if self.sinks is not None:
-                total = total.logaddexp(self.sinks.float().view(case.heads[1], -1, 1, 1))
-            results.append(torch.einsum("hgtn,nhd->thgd", (scores - total).exp(), v).flatten(1, 2))
+            positions = torch.arange(len(k) - len(q), len(k), device="cuda")
+            for chunk in zip(q.split(512), positions.split(512), strict=True):
+                results.append(self._dense(*chunk, k, v))
         return torch.cat(results)
+
+    def _dense(
+        self, q: torch.Tensor, positions: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    ) -> torch.Tensor:
+        case = self.case
+        q = q.float().unflatten(1, (case.heads[1], -1))
+        scores = torch.einsum("thgd,nhd->hgtn", q, k) * self.scale
+        if case.soft_cap:
+            scores = case.soft_cap * torch.tanh(scores / case.soft_cap)
+        age = positions[:, None] - torch.arange(len(k), device="cuda")
+        scores.masked_fill_((age < 0) | (age >= (case.window or len(k))), -torch.inf)
+        total = scores.logsumexp(dim=-1, keepdim=True)
+        if self.sinks is not None:
+            total = total.logaddexp(self.sinks.float().view(case.heads[1], -1, 1, 1))
+        return torch.einsum("hgtn,nhd->thgd", (scores - total).exp(), v).flatten(1, 2)

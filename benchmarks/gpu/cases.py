@@ -63,10 +63,9 @@ def all_cases() -> list[Any]:
         AttentionCase("mla", "64 x 4k, 128 heads", typical, (128, 1, 576), 64, latent=True),
         AttentionCase("options", "page 1, 64 x 4k", typical, page_size=1),
         AttentionCase("options", "page 1, prefill 4 x 2,048", prefill, page_size=1),
-        AttentionCase(
-            "fallback", "prefill 4 x 2,048, 32/8/96", prefill, (32, 8, 96), backend="xla"
-        ),
-        AttentionCase("fallback", "64 x 4k, 32/8/96", typical, (32, 8, 96), backend="xla"),
+        AttentionCase("options", "32/8/96, 64 x 4k", typical, (32, 8, 96)),
+        AttentionCase("options", "32/8/96, prefill 4 x 2,048", prefill, (32, 8, 96)),
+        AttentionCase("fallback", "64 x 4k", typical, backend="xla"),
         WriteCase("write", "8,192 tokens", 8192),
         WriteCase("write", "8,192 tokens to fp8", 8192, fp8=True),
         CacheIndicesCase("index", "write_cache_indices, up to 2,048 + 512", 2048, 512),

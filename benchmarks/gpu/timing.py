@@ -20,7 +20,7 @@ import torch
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-_ROUNDS = 5
+_ROUNDS = 3
 _ROUND_SECONDS = 0.02
 _L2_EVICTING_BYTES = 256 << 20
 _MAX_QUEUED_CALLS = 300

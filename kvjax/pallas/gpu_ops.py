@@ -5,6 +5,7 @@ predicated access by row, which is all that the index, write and merge kernels a
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxlib.mlir.dialects import llvm, vector
 
 from kvjax.errors import UnsupportedError
 from kvjax.pallas.compat import GPU_READ_ONLY
+from kvjax.pallas.padding import round_up
 from kvjax.pallas.pages import KVPages
 
 Ref = Any
@@ -30,6 +32,13 @@ THREADS = 128
 WARPS = 4
 SCALAR = plgpu.Layout.WG_SPLAT(())
 INPUT = plgpu.RefType(**GPU_READ_ONLY)
+_NOWHERE = -(2**61)
+
+
+def unsupported_types(*arguments: Any) -> str | None:
+    if any(jax.typeof(array).manual_axis_type.varying for array in jax.tree.leaves(arguments)):
+        return "inside shard_map, it needs check_vma=False"
+    return None
 
 
 def unsupported_pages(pages: KVPages) -> str | None:
@@ -62,6 +71,7 @@ def launch(
             f"The GPU kernel {name} contains PTX, which Pallas's interpreter cannot run. "
             "Use backend='xla' on machines without a Hopper card."
         )
+    inputs, updated = _whole_buffers((tuple(inputs), tuple(updated)))
     refs = [jax.new_ref(array) for array in updated]
     threads = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
     kernel: Any = plgpu.kernel
@@ -81,7 +91,12 @@ def launch(
         ),
         **threads,
     )(*inputs, *refs)
-    return (*map(jax.freeze, refs), *results)
+    return _whole_buffers((*map(jax.freeze, refs), *results))
+
+
+def _whole_buffers(arrays: Any) -> Any:
+    """XLA would pass a slice of a larger array in place, and Mosaic refuses its odd address."""
+    return jax.tree.map(lax.optimization_barrier, arrays)
 
 
 @functools.cache
@@ -128,16 +143,21 @@ def gather(
 ) -> Array:
     """`ref[rows, start : start + width]`, or `ref[rows, start]` without a width.
 
-    `ref` is in global memory and has one or two axes. `start` is a scalar or one per row. Rows
-    that are out of range, negative ones included, give zeros and cost no memory traffic.
+    `ref` is in global memory: a column, or rows along its last axis. `start` is a scalar or one
+    per row. Rows out of range, negative ones included, give zeros and cost no memory traffic.
+    Zeros also pad the width to what `layout` needs.
     """
-    shape = rows.shape if width is None else (*rows.shape, width)
+    shape = (
+        rows.shape
+        if width is None
+        else (*rows.shape, round_up(width, layout.to_mgpu().base_tile_shape[1]))
+    )
     by_row = layout.reduce(1)
     result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=by_row if width is None else layout)
 
     @plgpu.inline_mgpu(arg_types=(INPUT, by_row, by_row), return_type=result)
     def read(_: Any, memory: Any, rows: Any, start: Any) -> Any:
-        addresses = element_addresses(memory, rows, start, shape, layout)
+        addresses = element_addresses(memory, rows, start, shape, layout, width)
         vector_type = ir.VectorType.get(addresses.registers.flat[0].type.shape, _element(memory))
         registers = np.empty_like(addresses.registers)
         for index, address in np.ndenumerate(addresses.registers):
@@ -150,15 +170,23 @@ def gather(
     return read(ref, rows, rows * 0 + start)
 
 
-def scatter(ref: Ref, rows: Array, values: Array, layout: Layout, *, start: Any = 0) -> None:
-    """The reverse of `gather`. Rows that are out of range are dropped."""
+def scatter(
+    ref: Ref,
+    rows: Array,
+    values: Array,
+    layout: Layout,
+    *,
+    start: Any = 0,
+    width: int | None = None,
+) -> None:
+    """The reverse of `gather`. Rows out of range, and columns from `width` on, are dropped."""
     by_row, shape = layout.reduce(1), values.shape
 
     @plgpu.inline_mgpu(
         arg_types=(plgpu.RefType(), by_row, by_row, layout if len(shape) == 2 else by_row)
     )
     def write(_: Any, memory: Any, rows: Any, start: Any, values: Any) -> None:
-        addresses = element_addresses(memory, rows, start, shape, layout)
+        addresses = element_addresses(memory, rows, start, shape, layout, width)
         for address, value in zip(addresses.registers.flat, values.registers.flat, strict=True):
             _store(first_element(address), value)
 
@@ -183,21 +211,28 @@ def first_element(register: Any) -> Any:
     return vector.extract(register, [], ir.DenseI64ArrayAttr.get([0]))
 
 
+def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
+    return (shape[0], 1) if len(shape) == 1 else (math.prod(shape[:-1]), shape[-1])
+
+
 def element_addresses(
-    memory: Any, rows: Any, start: Any, shape: tuple[int, ...], layout: Layout
+    memory: Any, rows: Any, start: Any, shape: tuple[int, ...], layout: Layout, width: int | None
 ) -> Any:
-    """Each element's address, in 64 bits as pools outgrow 32. Negative for rows out of range."""
-    num_rows, stride, *_ = (*ir.MemRefType(memory.type).shape, 1)
+    """Each element's address, in 64 bits as pools outgrow 32. Negative if it has none."""
+    num_rows, stride = as_matrix(ir.MemRefType(memory.type).shape)
     size, i64 = mgpu.bytewidth(_element(memory)), int_type(64)
     rows, start = (part.astype(i64, is_signed=True) for part in (rows, start))
     base = llvm.ptrtoint(i64, mgpu_utils.memref_ptr(memory))
     addresses = (rows * stride + start) * size + base
-    addresses = ((rows >= 0) & (rows < num_rows)).select(addresses, rows * 0 - 2**62)
+    addresses = ((rows >= 0) & (rows < num_rows)).select(addresses, rows * 0 + _NOWHERE)
     if len(shape) == 1:
         return addresses
     tiled = layout.to_mgpu()
     columns = mgpu.FragmentedArray.broadcasted_iota(i64, shape, 1, tiled, is_signed=True)
-    return addresses.broadcast_in_dim(shape, (0,), tiled) + columns * size
+    offsets = columns * size
+    if width is not None and width < shape[1]:
+        offsets = (columns < width).select(offsets, columns * 0 + _NOWHERE)
+    return addresses.broadcast_in_dim(shape, (0,), tiled) + offsets
 
 
 def _access(words: int, first: int) -> tuple[str, str]:

@@ -93,9 +93,10 @@ class Queue:
         stage, full, _ = self._locate(count)
         copy_pieces(pool, self.buffer, self.barriers, (stage, full, column, read_once), rows)
 
-    def fetch_rows(self, count: Array, pool: Ref, rows: Array, column: Array) -> None:
-        """Like `fetch`, for pages too small for the TMA. `rows` is held as `copy_layout` says."""
-        copy_rows(pool, self.reserve(count), self.barriers, self._locate(count)[1], column, rows)
+    def fetch_rows(self, count: Array, pool: Ref, rows: Array, column: Array, width: int) -> None:
+        """Like `fetch`, for shapes that do not suit the TMA. `rows` is held in `copy_layout`."""
+        target = (self._locate(count)[1], column)
+        copy_rows(pool, self.reserve(count), self.barriers, target, rows, width)
 
     def get(self, count: Array) -> Ref:
         """Wait for a block."""
@@ -200,9 +201,10 @@ def copy_layout(dtype: Any) -> ops.Layout:
 
 
 def copy_rows(
-    pool: Ref, block: Ref, barriers: Ref, barrier: Array, column: Array, rows: Array
+    pool: Ref, block: Ref, barriers: Ref, target: tuple[Array, ...], rows: Array, width: int
 ) -> None:
-    """Start each thread's copies into `block`, and arrive. Rows out of range are zeros."""
+    """Start each thread's copies, and arrive. Rows out of range and spare columns are zeros."""
+    barrier, column = target
     shape, layout = block.shape, copy_layout(block.dtype)
     transforms, by_row = _transforms(shape[1], block.dtype), layout.reduce(1)
     refs = (ops.INPUT, plgpu.RefType(transforms), plgpu.RefType())
@@ -210,7 +212,7 @@ def copy_rows(
     @plgpu.inline_mgpu(arg_types=(*refs, SCALAR, by_row, by_row))
     def start(_: Any, pool: Any, block: Any, barriers: Any, barrier: Any, *where: Any) -> None:
         rows, column = where
-        sources, i32 = ops.element_addresses(pool, rows, column, shape, layout), int_type(32)
+        sources, i32 = ops.element_addresses(pool, rows, column, shape, layout, width), int_type(32)
         fallback = llvm.ptrtoint(int_type(64), mgpu_utils.memref_ptr(pool))
         swizzle = transforms[1].swizzle
         for get, *_, target in sources.transfer_tiled(block, swizzle, sources.layout, shape, False):

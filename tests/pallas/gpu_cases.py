@@ -16,7 +16,7 @@ ATTENTION = [
     AttentionCase("split-window", seqs=_MIXED, window=300, soft_cap=5.0, page_size=8),
     AttentionCase("split-fp8", seqs=_UNEVEN, head_dim=64, page_size=64, **_FP8),
     AttentionCase("one-sequence", seqs=((1, 7000),), pad_seqs=0, kv_heads=1, page_size=256),
-    AttentionCase("small-pages", seqs=_MIXED[2:], page_size=3, window=200),
+    AttentionCase("small-pages", seqs=_MIXED[2:], page_size=3, head_dim=72, window=200),
     AttentionCase("wide-group", seqs=_UNEVEN[1:4], q_heads=71, **_MLA),
     AttentionCase("long-prefix", seqs=_SHARING, shared_len=515, q_heads=10, sinks=True),
     AttentionCase("wide-tree", seqs=((40, 300), (5, 140), (50, 50)), tree=40, page_size=24),
@@ -46,6 +46,7 @@ if jax.default_backend() == "gpu":
         "page-1": {"q_heads": 8, "page_size": 1},
         "page-4-fp8": {"page_size": 4, "head_dim": 64, "kv_heads": 3, "q_heads": 9, **_FP8},
         "page-2-fp8": {"page_size": 2, **_FP8},
+        "head-96": {"head_dim": 96, "v_head_dim": 80},
         "mla": {"q_heads": 4, **_MLA},
     }
     ATTENTION += [

@@ -146,7 +146,7 @@ class _Block:
 
 
 def _indices(ref, rows, start, width):
-    matrix = ref.array.reshape(ref.shape[0], -1)
+    matrix = ref.array.reshape(gpu_ops.as_matrix(ref.shape))
     real = (rows >= 0) & (rows < len(matrix))
     columns = (rows * 0 + start)[real, None] + np.arange(width or 1)
     assert np.all(columns >= 0)
@@ -157,12 +157,15 @@ def _gather(ref, rows, layout, *, start=0, width=None):
     matrix, real, index = _indices(ref, rows, start, width)
     values = np.zeros((len(rows), width or 1), ref.dtype)
     values[real] = matrix[index]
-    return values if width else values[:, 0]
+    if width is None:
+        return values[:, 0]
+    multiple = layout.to_mgpu().base_tile_shape[1] if layout else 1
+    return np.pad(values, [(0, 0), (0, -width % multiple)])
 
 
-def _scatter(ref, rows, values, layout, *, start=0):
+def _scatter(ref, rows, values, layout, *, start=0, width=None):
     assert values.dtype == ref.dtype or ref.dtype.itemsize == 4
-    values = values.reshape(len(rows), -1)
+    values = values.reshape(len(rows), -1)[:, :width]
     matrix, real, index = _indices(ref, rows, start, values.shape[1])
     matrix[index] = values[real]
 
@@ -177,8 +180,10 @@ def _copy_pieces(pool, buffer, barriers, target, rows):
     _local.block.arrive(barrier)
 
 
-def _copy_rows(pool, block, barriers, barrier, column, rows):
-    block[...] = _gather(pool, rows, None, start=column, width=block.shape[1])
+def _copy_rows(pool, block, barriers, target, rows, width):
+    barrier, column = target
+    layout = gpu_sync.copy_layout(pool.dtype)
+    block[...] = _gather(pool, rows, layout, start=column, width=width)
     _local.block.arrive(barrier)
 
 
@@ -227,6 +232,7 @@ _NAMESPACES = {
         wgmma=_wgmma,
         wgmma_accumulator_load=lambda ref, wait_n: ref[...],
         set_max_registers=_nothing,
+        async_prefetch=_nothing,
     ),
 }
 _OPS = {

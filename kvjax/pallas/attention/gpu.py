@@ -40,17 +40,18 @@ def unsupported(
     fits = max(dims) <= MAX_COLUMNS or (
         pages.is_latent and dims[0] <= _MAX_LATENT_DIM and dims[1] % 128 == 0
     )
-    if dims[0] % 64 or dims[1] % 64 or not fits:
+    multiple = 16 // pages.dtype.itemsize
+    if dims[0] % multiple or dims[1] % multiple or not fits:
         return (
-            f"it needs head sizes that are multiples of 64, up to {MAX_COLUMNS} or for latent "
-            f"pages {_MAX_LATENT_DIM}, not {dims[0]} and {dims[1]}"
+            f"it needs head sizes that are multiples of {multiple}, up to {MAX_COLUMNS} or for "
+            f"latent pages {_MAX_LATENT_DIM}, not {dims[0]} and {dims[1]}"
         )
     if batch.tree_mask is not None:
         if options.window is not None or options.chunk is not None:
             return "it cannot combine a tree mask with a window or chunks"
         if batch.tree_mask.shape[1] > _MAX_TREE_WIDTH:
             return f"it takes tree masks over at most {_MAX_TREE_WIDTH} keys"
-    return None
+    return ops.unsupported_types(q, pages, batch, page_offset, options)
 
 
 def paged_attention(
@@ -63,14 +64,14 @@ def paged_attention(
     interpret: bool,
 ) -> Array:
     config = choose_config(q, pages, batch, options)
-    num_tokens, num_heads, head_dim = q.shape
+    num_tokens, num_heads, _ = q.shape
     workers, tiles = schedule(config, num_tokens, batch, options)
     inputs = Inputs(
         workers=workers,
         tiles=tiles,
         table=batch.table,
         page_offset=page_offset.reshape(1),
-        q=q.reshape(-1, head_dim),
+        q=q,
         pools=[pool.reshape(pages.num_pages * pages.page_size, -1) for pool in pages.buffers],
         k_scale=None if options.k_scale is None else options.k_scale.reshape(1),
         v_scale=None if options.v_scale is None else options.v_scale.reshape(1),
@@ -78,17 +79,16 @@ def paged_attention(
         tree=None if batch.tree_mask is None else _pack_bits(batch.tree_mask),
     )
     static = dataclasses.replace(options, sinks=None, k_scale=None, v_scale=None)
-    widths = [config.pack * pool.shape[3] for pool in pages.buffers]
-    partial_rows = num_slots(config, num_tokens) * num_heads
+    slots = num_slots(config, num_tokens)
     out, partial, log_total = ops.launch(
         functools.partial(kernel, config, static),
         (inputs,),
         outputs=[
-            jax.ShapeDtypeStruct((num_tokens * num_heads, pages.v_head_dim), q.dtype),
-            jax.ShapeDtypeStruct((partial_rows, pages.v_head_dim), jnp.float32),
-            jax.ShapeDtypeStruct((partial_rows,), jnp.float32),
+            jax.ShapeDtypeStruct((num_tokens, num_heads, pages.v_head_dim), q.dtype),
+            jax.ShapeDtypeStruct((slots, num_heads, pages.v_head_dim), jnp.float32),
+            jax.ShapeDtypeStruct((slots * num_heads,), jnp.float32),
         ],
-        scratch=[scratch_types(config, widths, pages.dtype)],
+        scratch=[scratch_types(config, pages.dtype)],
         name="paged_attention",
         # Thread blocks that run together read different heads of the same pages.
         grid={"worker": config.workers, "heads": config.head_slices},
@@ -96,8 +96,7 @@ def paged_attention(
         approx_math=True,
         interpret=interpret,
     )
-    out = merge(config, workers, tiles, out, partial, log_total, interpret=interpret)
-    return out.reshape(num_tokens, num_heads, -1)
+    return merge(config, workers, tiles, out, partial, log_total, interpret=interpret)
 
 
 def _pack_bits(mask: Array) -> Array:

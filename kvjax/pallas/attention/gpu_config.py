@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ from jax import Array
 
 from kvjax.pallas.gpu_ops import WARPS
 from kvjax.pallas.gpu_sync import TILE_ROWS
+from kvjax.pallas.padding import round_up
 from kvjax.pallas.pages import KVPages
 from kvjax.pallas.ragged import AttentionOptions, RaggedBatch
 
@@ -22,8 +22,8 @@ _SHARED_MEMORY_BYTES = 224 * 1024
 _BYTES_IN_FLIGHT = 128 * 1024
 """For each multiprocessor. More than this measured slower."""
 _MAX_STAGES = 8
+_TILE_COLUMNS = 64
 _DEFAULT_MULTIPROCESSORS = 132
-OVERRIDES: dict[str, Any] = {}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,12 @@ class Config:
     """Warpgroups that divide a tile's rows between them..."""
     column_groups: int
     """...or its output's columns."""
+    key_width: int
+    value_width: int
+    """Of such a head in shared memory, where zeros pad it to a multiple of 64."""
     block: int
+    by_row: bool
+    """Whether threads copy keys one by one, since pages or heads do not suit the TMA's tiles."""
     page_size: int
     stages: int
     """Blocks that are loaded ahead."""
@@ -71,7 +76,7 @@ class Config:
     @property
     def piece(self) -> int:
         """Tokens in one copy: it lies within a page, and each warp has as many to make."""
-        return 1 if self.page_size % TILE_ROWS else math.gcd(self.page_size, self.block // WARPS)
+        return 1 if self.by_row else math.gcd(self.page_size, self.block // WARPS)
 
 
 def choose_config(
@@ -81,18 +86,19 @@ def choose_config(
     quantized = pages.dtype.itemsize == 1
     shares_prefix = _shares_prefix(num_tokens, batch, options)
     longest = min(batch.max_query_len, num_tokens)
-    pack = OVERRIDES.get("pack") or _choose_pack(q, pages, longest, shares_prefix)
-    kv_heads, key_width = pages.num_kv_heads // pack, pages.head_dim * pack
+    pack = _choose_pack(q, pages, longest, shares_prefix)
+    dims, kv_heads = (pages.head_dim, pages.v_head_dim), pages.num_kv_heads // pack
+    key_width, value_width = (round_up(dim, _TILE_COLUMNS) * pack for dim in dims)
     group, longest = num_heads // kv_heads, num_tokens if shares_prefix else longest
     row_groups = 2 if longest * group > ROWS and key_width <= MAX_COLUMNS else 1
     tile_heads = -(-group // -(-group // (ROWS * row_groups)))
 
-    token_width = key_width + (0 if pages.is_latent else pages.v_head_dim * pack)
-    block = OVERRIDES.get("block", 128 if token_width <= 320 and key_width <= 192 else 64)
+    token_width = key_width + (0 if pages.is_latent else value_width)
+    block = 128 if token_width <= 320 and key_width <= 192 else 64
     block_bytes = block * token_width * pages.dtype.itemsize
     room = _SHARED_MEMORY_BYTES - row_groups * ROWS * key_width * 2 - quantized * 2 * block_bytes
     in_flight = _BYTES_IN_FLIGHT // row_groups
-    config = Config(
+    return Config(
         num_heads=num_heads,
         pack=pack,
         group=group,
@@ -100,7 +106,10 @@ def choose_config(
         tile_tokens=min(ROWS * row_groups // tile_heads, longest),
         row_groups=row_groups,
         column_groups=-(-pages.v_head_dim // MAX_COLUMNS),
+        key_width=key_width,
+        value_width=value_width,
         block=block,
+        by_row=pages.page_size % TILE_ROWS != 0 or _is_padded(pages),
         page_size=pages.page_size,
         stages=min(room // block_bytes, max(in_flight // block_bytes, 2), _MAX_STAGES),
         workers=max(_multiprocessors() // (kv_heads * -(-group // tile_heads)), 1),
@@ -112,7 +121,6 @@ def choose_config(
         # That holds two blocks at once, which would stall the loads of those kinds of pool.
         overlaps=not quantized and not pages.is_latent and (row_groups > 1 or token_width <= 256),
     )
-    return dataclasses.replace(config, **OVERRIDES)
 
 
 def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) -> int:
@@ -121,6 +129,8 @@ def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) ->
     Their keys are then read in longer runs, and a softmax serves more bytes. But there are more
     workers to each head, and so more parts to merge, which a small batch feels.
     """
+    if _is_padded(pages):
+        return 1
     is_small = len(q) * pages.num_kv_heads < 64
     most = (128 if is_small or shares_prefix else MAX_COLUMNS) // max(
         pages.head_dim, pages.v_head_dim
@@ -128,6 +138,10 @@ def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) ->
     rows = longest * q.shape[1] // pages.num_kv_heads
     fitting = range(1, min(most, ROWS // rows) + 1)
     return max((pack for pack in fitting if pages.num_kv_heads % pack == 0), default=1)
+
+
+def _is_padded(pages: KVPages) -> bool:
+    return bool(pages.head_dim % _TILE_COLUMNS or pages.v_head_dim % _TILE_COLUMNS)
 
 
 def _shares_prefix(num_tokens: int, batch: RaggedBatch, options: AttentionOptions) -> bool:

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas import gpu_sync as sync
 from kvjax.pallas.attention.gpu_config import MAX_COLUMNS, ROWS, Config
-from kvjax.pallas.attention.gpu_schedule import Part, for_each_part
+from kvjax.pallas.attention.gpu_schedule import Part, for_each_part, locate_heads
 from kvjax.pallas.ragged import AttentionOptions
 
 NO_KEYS = -1e30
@@ -32,7 +32,7 @@ class Inputs(NamedTuple):
     table: ops.Ref
     page_offset: ops.Ref
     q: ops.Ref
-    """[T * Hq, D]"""
+    """[T, Hq, D]"""
     pools: list[ops.Ref]
     """Each [N * P, H * width]."""
     k_scale: ops.Ref | None
@@ -44,9 +44,9 @@ class Inputs(NamedTuple):
 
 class Outputs(NamedTuple):
     out: ops.Ref
-    """[T * Hq, Dv]"""
+    """[T, Hq, Dv]"""
     partial: ops.Ref
-    """[slots * Hq, Dv]: float32 outputs over some of the keys."""
+    """[slots, Hq, Dv]: float32 outputs over some of the keys."""
     log_total: ops.Ref
     """[slots * Hq]: log2 of those keys' total weight."""
 
@@ -162,7 +162,7 @@ class Consumer:
 
     @property
     def _columns(self) -> int:
-        return self.outputs.out.shape[1] * self.config.pack // self.config.column_groups
+        return self.config.value_width // self.config.column_groups
 
     @property
     def _first_column(self) -> Any:
@@ -176,12 +176,10 @@ class Consumer:
         """For each of this warpgroup's rows: its token in the tile, its head, and if it is real."""
         config = self.config
         row = self._row_group * ROWS + ops.row_numbers(ROWS, layout)
-        heads, slices = jnp.int32(config.tile_heads), jnp.int32(config.group_slices)
-        head_slice = lax.axis_index("heads")
-        token = lax.div(row, heads)
-        in_group = lax.rem(head_slice, slices) * heads + lax.rem(row, heads)
+        heads, (kv_head, first) = jnp.int32(config.tile_heads), locate_heads(config)
+        token, in_group = lax.div(row, heads), first + lax.rem(row, heads)
         real = (token < part.tile.num_tokens) & (in_group < config.group)
-        return token, lax.div(head_slice, slices) * config.group + in_group, real
+        return token, kv_head * config.group + in_group, real
 
     def _row_indices(
         self, part: Part, first_token: Array, layout: ops.Layout, packed: int | None = None
@@ -200,7 +198,7 @@ class Consumer:
             sync.sync_consumers()
         else:
             sync.sync_warpgroup()
-        head_dim = self.inputs.q.shape[1]
+        head_dim = self.inputs.q.shape[2]
         for start in range(0, head_dim, MAX_COLUMNS):
             width, loaded = min(head_dim - start, MAX_COLUMNS), []
             for packed in range(self.config.pack):
@@ -212,7 +210,7 @@ class Consumer:
                 if q.dtype != self.config.dtype:
                     limit = float(jnp.finfo(self.config.dtype).max)
                     q = jnp.clip(q.astype(jnp.float32), -limit, limit).astype(self.config.dtype)
-                self.queries[self._row_group, :, pl.ds(packed * head_dim + start, width)] = q
+                self.queries[self._row_group, :, pl.ds(packed * head_dim + start, q.shape[1])] = q
         sync.fence_stores()
         sync.sync_warpgroup()
 
@@ -305,7 +303,7 @@ class Consumer:
             for packed in range(self.config.pack):
                 rows = self._row_indices(part, first_token, layout, packed)
                 own = values[:, packed * width : (packed + 1) * width]
-                ops.scatter(ref, rows, own, layout, start=start)
+                ops.scatter(ref, rows, own, layout, start=start, width=ref.shape[2])
 
         @pl.when(part.slot < 0)
         def _() -> None:

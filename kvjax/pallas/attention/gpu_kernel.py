@@ -18,8 +18,11 @@ from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas import gpu_sync as sync
 from kvjax.pallas.attention.gpu_config import ROWS, Config
 from kvjax.pallas.attention.gpu_consumer import Consumer, Inputs, Outputs
-from kvjax.pallas.attention.gpu_schedule import Part, Tile, for_each_part
+from kvjax.pallas.attention.gpu_schedule import Part, Tile, for_each_part, locate_heads
 from kvjax.pallas.ragged import AttentionOptions
+
+_MAX_BOX = 256
+"""The longest side of what the TMA moves at once."""
 
 
 class Scratch(NamedTuple):
@@ -31,7 +34,9 @@ class Scratch(NamedTuple):
     barriers: ops.Ref
 
 
-def scratch_types(config: Config, widths: list[int], pool_type: Any) -> Scratch:
+def scratch_types(config: Config, pool_type: Any) -> Scratch:
+    widths = [config.key_width] if config.latent else [config.key_width, config.value_width]
+
     def buffers(stages: int, dtype: Any) -> list[Any]:
         return [sync.tiled_buffer((stages, config.block, width), dtype) for width in widths]
 
@@ -58,7 +63,7 @@ def kernel(
         is_loaded = len(queues) < len(scratch.loaded)
         first_stage = sum(queue.buffer.shape[0] for queue in queues)
         readers = 1 if is_loaded and config.quantized else config.consumers
-        by_row = is_loaded and config.piece == 1
+        by_row = is_loaded and config.by_row
         queues.append(sync.Queue(buffer, scratch.barriers, first_stage, readers, by_row))
         queues[-1].initialize()
     loaded, ready = queues[: len(scratch.loaded)], queues[-len(scratch.loaded) :]
@@ -66,7 +71,7 @@ def kernel(
 
     outputs = Outputs(out, partial, log_total)
     is_consumer = lax.axis_index("warpgroup") < config.consumers
-    loader_is_busy = config.quantized or config.piece == 1
+    loader_is_busy = config.quantized or config.by_row
     loader_registers, consumer_registers = (56, 224) if loader_is_busy else (40, 232)
 
     @pl.when(is_consumer)
@@ -99,10 +104,20 @@ class _Loader(NamedTuple):
             lax.fori_loop(first, count, lambda count, _: self._widen_block(count), None)
 
     def _load_part(self, part: Part) -> None:
+        config, q = self.config, self.inputs.q
+        if q.shape[2] <= _MAX_BOX:
+            # The consumers are some blocks behind, and will find these queries in L2.
+            kv_head, in_group = locate_heads(config)
+            head = kv_head * config.group + in_group
+            tokens, heads = (
+                pl.ds(part.tile.token, config.tile_tokens),
+                pl.ds(head, config.tile_heads),
+            )
+            plgpu.async_prefetch(q.at[tokens, heads])
         load_block = functools.partial(self._load_block, part)
         lax.fori_loop(jnp.int32(0), part.num_blocks, load_block, None)
 
-    def _load_block(self, part: Part, block: Array, _: None) -> None:
+    def _load_block(self, part: Part, block: Array, carry: None) -> None:
         config, inputs, count = self.config, self.inputs, part.blocks_before + block
         found = self._find_pages(part.tile, part.first_key + block * config.block)
         if config.quantized:
@@ -118,14 +133,14 @@ class _Loader(NamedTuple):
             )
             for key, page in found
         ]
-        kv_head = lax.div(lax.axis_index("heads"), jnp.int32(config.group_slices))
+        kv_head, _ = locate_heads(config)
         read_once = (part.tile.num_tokens == 1) & (config.group_slices == 1)
         for queue, pool in zip(self.loaded, inputs.pools, strict=True):
-            column = kv_head * queue.buffer.shape[2]
+            width = pool.shape[1] // (config.num_heads // config.group)
             if queue.by_row:
-                queue.fetch_rows(count, pool, rows[0], column)
+                queue.fetch_rows(count, pool, rows[0], kv_head * width, width)
             else:
-                queue.fetch(count, pool, rows, column, read_once)
+                queue.fetch(count, pool, rows, kv_head * width, read_once)
 
     def _find_pages(self, tile: Tile, first_key: Array) -> list[tuple[Array, Array]]:
         """(key, page id) for each of this warp's pieces, or one pair of arrays for all keys."""
@@ -134,7 +149,7 @@ class _Loader(NamedTuple):
         def column(key: Array) -> Array:
             return lax.div(jnp.minimum(key, tile.end_key - 1), jnp.int32(config.page_size))
 
-        if config.piece == 1:
+        if config.by_row:
             layout = sync.copy_layout(self.inputs.pools[0].dtype)
             key = first_key + ops.row_numbers(config.block, layout)
             return [(key, ops.gather(table, key * 0 + tile.row, layout, start=column(key)))]

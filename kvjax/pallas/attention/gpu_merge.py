@@ -32,13 +32,12 @@ def merge(
     *,
     interpret: bool,
 ) -> Array:
-    """Complete `out [T * Hq, Dv]`. A thread has four columns of one query."""
-    num_tokens = len(out) // config.num_heads
+    """Complete `out [T, Hq, Dv]`. A thread has four columns of one query."""
     if config.shares_prefix:
-        grid = {"token": num_tokens}
+        grid = {"token": len(out)}
     else:
         grid = {"worker": config.workers, "token": config.tile_tokens}
-    grid["columns"] = -(-config.num_heads * out.shape[1] // (_VECTOR * ops.THREADS))
+    grid["columns"] = -(-config.num_heads * out.shape[2] // (_VECTOR * ops.THREADS))
 
     def body(*refs: ops.Ref) -> None:
         _Merger(config, *refs).run()
@@ -68,7 +67,7 @@ class _Merger(NamedTuple):
         if config.shares_prefix:
             share = read_row(Worker, self.workers, 0).share
             size = jnp.int32(config.tile_tokens)
-            tile = read_row(Tile, self.tiles, num_shared_tiles(config, self._num_tokens) + token)
+            tile = read_row(Tile, self.tiles, num_shared_tiles(config, self.out.shape[0]) + token)
             prefix = read_row(Tile, self.tiles, lax.div(token, size))
             sources = [(tile, token * 0), (prefix, lax.rem(token, size))]
             is_needed = tile.slot >= 0
@@ -76,10 +75,8 @@ class _Merger(NamedTuple):
             # A split tile is merged in the name of the worker that has its first part.
             index = lax.axis_index("worker")
             worker = read_row(Worker, self.workers, index)
-            share, tile = (
-                worker.share,
-                read_row(Tile, self.tiles, jnp.maximum(worker.end_tile - 1, 0)),
-            )
+            share = worker.share
+            tile = read_row(Tile, self.tiles, jnp.maximum(worker.end_tile - 1, 0))
             sources = [(tile, token)]
             is_owner = tile.slot == (config.workers + index) * config.tile_tokens
             is_needed = is_owner & (token < tile.num_tokens)
@@ -94,13 +91,9 @@ class _Merger(NamedTuple):
             rows, start = self._locate(tile.token + sources[0][1], True)
             ops.scatter(self.out, rows, result.astype(self.out.dtype), _LAYOUT, start=start)
 
-    @property
-    def _num_tokens(self) -> int:
-        return self.out.shape[0] // self.config.num_heads
-
     def _locate(self, token: Array, exists: Array | bool) -> tuple[Array, Array]:
         """Each thread's row and first column in an array of tokens by heads."""
-        width, num_heads = jnp.int32(self.out.shape[1]), self.config.num_heads
+        width, num_heads = jnp.int32(self.out.shape[2]), self.config.num_heads
         thread = lax.axis_index("columns") * ops.THREADS + ops.row_numbers(ops.THREADS, _LAYOUT)
         head = lax.div(thread * _VECTOR, width)
         rows = jnp.where(head < jnp.where(exists, num_heads, 0), token * num_heads + head, -1)
@@ -113,7 +106,7 @@ class _Merger(NamedTuple):
         num_parts = lax.div(tile.end_unit - 1, share) - first_worker + 1
         num_parts = jnp.where(offset < tile.num_tokens, num_parts, 0)
         # Loads are issued together, as many as a tile has parts when the tiles are alike.
-        fewest_tiles = -(-self._num_tokens // config.tile_tokens)
+        fewest_tiles = -(-self.out.shape[0] // config.tile_tokens)
         in_flight = min(config.workers // fewest_tiles + 2, _MAX_IN_FLIGHT)
 
         def add_some(step: Array, state: _Sum) -> _Sum:

@@ -4,7 +4,7 @@ Every tile of queries costs one *unit* to set up and one for each block of keys.
 tiles lie end to end, and each worker takes an equal share, whatever the sequences' lengths. A tile
 that crosses from one share into the next is computed in *parts*, which a second kernel merges.
 
-Nothing here depends on the layer, so XLA computes it once for all of a step's layers.
+The tables do not depend on the layer, so XLA computes them once for all unrolled layers.
 """
 
 from collections.abc import Callable
@@ -70,6 +70,12 @@ Row = TypeVar("Row", Tile, Worker)
 
 def read_row(kind: type[Row], table: Any, index: Any) -> Row:
     return kind(*(table[index, column] for column in range(len(kind._fields))))
+
+
+def locate_heads(config: Config) -> tuple[Array, Array]:
+    """Within the kernel: this thread block's KV head, and where in its group the tiles start."""
+    index, slices = lax.axis_index("heads"), jnp.int32(config.group_slices)
+    return lax.div(index, slices), lax.rem(index, slices) * config.tile_heads
 
 
 def for_each_part(config: Config, workers: Any, tiles: Any, run: Callable[[Part], None]) -> Array:

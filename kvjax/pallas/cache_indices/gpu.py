@@ -16,7 +16,7 @@ _MAX_BLOCKS = 1024
 def unsupported(
     table: Array, values: Array, rows: Array, starts: Array, counts: Array
 ) -> str | None:
-    return None
+    return ops.unsupported_types(table, values, rows, starts, counts)
 
 
 def write_cache_indices(

@@ -28,7 +28,7 @@ def unsupported(
             return "fp8 keys and values can only be stored as they are"
         if math.prod(part.shape[1:]) * min(part.dtype.itemsize, pages.dtype.itemsize) % 4:
             return "a token's keys and values must each fill whole 32-bit words"
-    return None
+    return ops.unsupported_types(pages, slots, k, v, k_scale, v_scale)
 
 
 def write_kv(

@@ -8,7 +8,7 @@ from kvjax.pallas import gpu_ops as ops
 
 
 def unsupported(table: Array, rows: Array, lens: Array) -> str | None:
-    return None
+    return ops.unsupported_types(table, rows, lens)
 
 
 def get_last_loc(table: Array, rows: Array, lens: Array, *, interpret: bool) -> Array:
