@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvjax.errors import InvalidArgumentError
 from kvjax.planning.buckets import Bucket
+from kvjax.prefix.tokens import as_int
 
 
 class StepFields(NamedTuple):
@@ -62,9 +64,12 @@ class StepInputs:
     bucket: Bucket
 
     @classmethod
-    def empty(cls, bucket: Bucket) -> "StepInputs":
-        """A step without sequences. Running it changes nothing, so it serves for warm-up."""
-        return cls(np.zeros(field_map(bucket).size, np.int32), bucket)
+    def empty(cls, bucket: Bucket, *, dp: int = 1) -> "StepInputs":
+        """A step without sequences, for `dp` replicas. It changes nothing, so warm up with it."""
+        if not isinstance(bucket, Bucket):
+            raise InvalidArgumentError(f"Expected one of plan.buckets, not {bucket!r}.")
+        replicas = (dp,) if as_int(dp, "dp", 1) > 1 else ()
+        return cls(np.zeros((*replicas, field_map(bucket).size), np.int32), bucket)
 
     def unpack(self) -> StepFields:
         """Slice `packed`, which may be a NumPy array or a traced one."""

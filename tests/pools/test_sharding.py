@@ -139,7 +139,7 @@ def test_mistakes_are_named():
     empty = StepInputs.empty(plan.buckets[0])
     with pytest.raises(InvalidArgumentError, match="stack_inputs"):
         cache.begin(empty)
-    inputs = StepInputs(np.stack([empty.packed] * 2), empty.bucket)
+    inputs = StepInputs.empty(empty.bucket, dp=2)
     with pytest.raises(InvalidArgumentError, match=r"k must have shape \[2, 4, 8\]"):
         jax.eval_shape(_step, cache, inputs, np.ones((2, 4, 8)), np.ones((2, 2, 8)))
     with pytest.raises(InvalidArgumentError, match="do not divide among tp=4"):
