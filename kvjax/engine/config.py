@@ -1,6 +1,7 @@
 """What the engine's model needs to know beyond the cache's `ModelSpec`."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,11 @@ class ModelConfig:
     mlp_bias: bool
     qk_norm: bool
     tied_embeddings: bool
+
+    @property
+    def mlp_groups(self) -> int:
+        """The pieces in which the MLP's gate and up rows alternate, for tensor parallelism."""
+        return math.gcd(self.mlp_size, self.num_kv_heads)
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any]) -> "ModelConfig":

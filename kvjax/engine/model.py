@@ -78,8 +78,9 @@ class Block(nnx.Module):
         self.k_norm = Norm(load, "self_attn.k_norm", dim, eps) if config.qk_norm else None
         self.out = Linear(load, "self_attn.o_proj", (hidden, q_size), 1, config.out_bias)
         self.mlp_norm = Norm(load, "post_attention_layernorm", hidden, eps)
-        self.gate = Linear(load, "mlp.gate_proj", (mlp, hidden), 0, config.mlp_bias)
-        self.up = Linear(load, "mlp.up_proj", (mlp, hidden), 0, config.mlp_bias)
+        # Likewise in groups. Left apart, XLA would join these two with a copy in every step.
+        self.gate_up = Linear(load, "mlp.gate_up_proj", (2 * mlp, hidden), 0, config.mlp_bias)
+        self.mlp_groups = config.mlp_groups
         self.down = Linear(load, "mlp.down_proj", (hidden, mlp), 1, config.mlp_bias)
 
     def __call__(
@@ -91,11 +92,14 @@ class Block(nnx.Module):
             (x, cache), (block, layer) = carry, item
             mixed, cache = block.attention(block.attention_norm(x), cache, layer, batch, angles)
             x = x + mixed
-            h = block.mlp_norm(x)
-            return (x + block.down(jax.nn.silu(block.gate(h)) * block.up(h)), cache), None
+            return (x + block.mlp(block.mlp_norm(x)), cache), None
 
         layers = jnp.arange(self.layers.start, self.layers.stop)
         return jax.lax.scan(run_layer, (x, cache), (self, layers))[0]
+
+    def mlp(self, x: jax.Array) -> jax.Array:
+        gate, up = jnp.split(self.gate_up(x).reshape(len(x), self.mlp_groups, -1), 2, axis=-1)
+        return self.down((jax.nn.silu(gate) * up).reshape(len(x), -1))
 
     def attention(
         self,

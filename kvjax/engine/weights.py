@@ -118,7 +118,13 @@ class _Safetensors:
     """The tensors of one `model.safetensors`, or of the shards that its index lists."""
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        self._name, self._config = checkpoint.name, config
+        self._name = checkpoint.name
+        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        mlp = dict.fromkeys(("gate_proj", "up_proj"), config.mlp_size)
+        self._fused = {
+            "qkv_proj": (config.num_kv_heads, {"q_proj": q, "k_proj": kv, "v_proj": kv}),
+            "gate_up_proj": (config.mlp_groups, mlp),
+        }
         index = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
         names = set(map(str, index.values())) if isinstance(index, dict) else {"model.safetensors"}
         self._files: dict[str, Any] = {}
@@ -133,8 +139,8 @@ class _Safetensors:
             self._files.update(dict.fromkeys(file.keys(), file))
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if "qkv_proj" in name:
-            return self._read_qkv(name, shape)
+        if (module := name.split(".")[-2]) in self._fused:
+            return self._join(name, module, shape)
         if name not in self._files:
             raise kvjax.ConfigError(f"The weights of {self._name} lack {name}.")
         header = self._files[name].get_slice(name)
@@ -145,11 +151,11 @@ class _Safetensors:
             )
         return self._files[name].get_tensor(name)
 
-    def _read_qkv(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        config, parts = self._config, []
-        heads = (config.num_heads, config.num_kv_heads, config.num_kv_heads)
-        for letter, num_heads in zip("qkv", heads, strict=True):
-            part_shape = (num_heads * config.head_dim, *shape[1:])
-            part = self.read(name.replace("qkv_proj", f"{letter}_proj"), part_shape)
-            parts.append(part.reshape(config.num_kv_heads, -1))
-        return np.concatenate(parts, axis=1).reshape(shape)
+    def _join(self, name: str, fused: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Read the parts of a fused weight, and deal their rows out to its groups."""
+        groups, parts = self._fused[fused]
+        pieces = [
+            self.read(name.replace(fused, part), (rows, *shape[1:])).reshape(groups, -1)
+            for part, rows in parts.items()
+        ]
+        return np.concatenate(pieces, axis=1).reshape(shape)
