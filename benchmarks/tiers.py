@@ -1,6 +1,6 @@
 """The lower tiers on a GPU: copy speed against torch, and the time to a first token.
 
-    python -m benchmarks.tiers [--json FILE] [--folder DIR]
+    python -m benchmarks.tiers [--json FILE] [--folder DIR] [--no-model]
 
 Copies are timed through `Tiers.sync`, bookkeeping included, for pages that are shuffled on the
 device and on the host. The model has Llama-3-8B's shape and random weights.
@@ -45,6 +45,13 @@ def evict_device(manager: kvjax.CacheManager) -> None:
         ledger.free.assign(rng.permutation(ledger.free.peek()))
 
 
+def pretend_to_prefill(manager: kvjax.CacheManager, prompt: np.ndarray) -> kvjax.Sequence:
+    seq = manager.admit(prompt)
+    while seq.num_computed < len(prompt) - 1:
+        manager.commit(manager.prepare([seq], min(512, len(prompt) - 1 - seq.num_computed)))
+    return seq
+
+
 def torch_rates(num_bytes: int) -> dict[str, float]:
     import torch
 
@@ -83,10 +90,7 @@ class Copies:
     def round_trip(self, num_tokens: int) -> dict[str, tuple[float, float]]:
         manager, prompt = self.manager, rng.integers(0, 500, num_tokens + 1, np.int32)
         evict_device(manager)
-        seq = manager.admit(prompt)
-        while seq.num_computed < num_tokens:
-            manager.commit(manager.prepare([seq], manager.chunk_len(seq, 512)))
-        manager.release(seq)
+        manager.release(pretend_to_prefill(manager, prompt))
         times = {"offload": self.sync()}
         evict_device(manager)
         seq = manager.admit(prompt)
@@ -121,6 +125,37 @@ def read_files(folder: str) -> None:
         sum(threads.map(lambda path: len(path.read_bytes()), Path(folder).rglob("*.kv")))
 
 
+def folder_rates(plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, float]:
+    """GB/s between the device and a folder, beside plain reads of its files. Checks the bits."""
+    manager, cache = kvjax.CacheManager(plan, weight_version="bits"), kvjax.KVCache.create(plan)
+    noise = jax.jit(lambda b: jax.random.bits(jax.random.key(0), b.shape, "uint16").view(b.dtype))
+    cache = cache.with_buffers(0, [noise(b) for b in cache.pools[0].buffers])
+    prompt, layout = rng.integers(0, 500, num_tokens + 1, np.int32), plan.pools[0]
+
+    @jax.jit
+    def sums(cache: kvjax.KVCache, pages: np.ndarray) -> jax.Array:
+        shape = (layout.num_layers, layout.num_pages, -1)
+        rows = [b.view("uint16").reshape(shape).sum(-1, "uint32") for b in cache.pools[0].buffers]
+        return jax.numpy.stack(rows)[:, :, pages]
+
+    options: dict[str, Any] = {"storage": folder, "prefetch_policy": "wait_complete"}
+    with kvjax.Tiers(manager, cache, host_ratio=1, **options) as tiers:
+        cache, seq = tiers.warm_up(cache), pretend_to_prefill(manager, prompt)
+        expected = np.asarray(sums(cache, manager._table.held(0, seq._row)))
+        start = time.perf_counter()
+        cache = tiers.flush(cache)
+        times = {"write": time.perf_counter() - start}
+        for name in ("first_load", "load"):
+            manager.reset()
+            evict_device(manager)
+            start, seq = time.perf_counter(), manager.admit(prompt)
+            cache = jax.block_until_ready(tiers.sync(cache, wait=True))
+            times[name] = time.perf_counter() - start
+            assert np.array_equal(sums(cache, manager._table.held(0, seq._row)), expected)
+    times["plain_read"] = seconds(lambda: read_files(folder))
+    return {name: num_tokens * plan.bytes_per_token / took / 1e9 for name, took in times.items()}
+
+
 def first_token(model: Any, plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, float]:
     """Milliseconds from submitting a prompt whose first `num_tokens` are in each place."""
     prompt, tokens = rng.integers(0, 500, num_tokens + 16).tolist(), set()
@@ -149,8 +184,6 @@ def first_token(model: Any, plan: kvjax.Plan, num_tokens: int, folder: str) -> d
         engine.cache = engine.tiers.flush(engine.tiers.warm_up(engine.cache))
         results["page_cache"] = run(num_tokens, manager.reset)
         results["disk"] = run(num_tokens, lambda: (manager.reset(), drop_page_cache(folder)), 1)
-    drop_page_cache(folder)
-    results["only_reading_the_files"] = seconds(lambda: read_files(folder)) * 1e3
     assert len(tokens) == 1, "a prefix gave other output after it came back"
     return results
 
@@ -159,6 +192,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the results here")
     parser.add_argument("--folder", help="on the disk to measure; by default the temporary one")
+    parser.add_argument("--no-model", action="store_true", help="leave out the first tokens")
     parser.add_argument("--tiny", action="store_true", help="a dry run, on any device")
     args = parser.parse_args()
     results: dict[str, Any] = {"device": jax.devices()[0].device_kind}
@@ -179,8 +213,11 @@ def main() -> None:
         copies.tiers.close()
         print(json.dumps(results), flush=True)
         with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-            model = random_model(config, dtype="bfloat16")
-            results["first_token_ms"] = first_token(model, plan, prefix, folder)
+            results["folder_gb_per_s"] = folder_rates(plan, prefix // 2, folder)
+        if not args.no_model:
+            with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+                model = random_model(config, dtype="bfloat16")
+                results["first_token_ms"] = first_token(model, plan, prefix, folder)
     print(json.dumps(results, indent=1))
     if args.json:
         args.json.write_text(json.dumps(results))

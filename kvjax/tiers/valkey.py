@@ -26,7 +26,7 @@ class ValkeyStorage(Storage):
             import valkey
         except ImportError as error:
             raise UnsupportedError(
-                "A Valkey or Redis store needs its client: pip install 'kvjax[valkey]'."
+                "A Valkey or Redis store needs its client: pip install valkey."
             ) from error
         if not 0 < timeout < math.inf:
             raise InvalidArgumentError(f"timeout is a positive number of seconds, not {timeout}.")

@@ -87,5 +87,5 @@ def test_a_full_server_is_an_error_that_does_not_quote_the_value(tmp_path):
 
 def test_without_the_client_it_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "valkey", None)
-    with pytest.raises(UnsupportedError, match=r"kvjax\[valkey\]"):
+    with pytest.raises(UnsupportedError, match="pip install valkey"):
         ValkeyStorage("valkey://127.0.0.1")
