@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-SUITES = ("gpu", "engine", "tiers", "lease", "host")
+SUITES = ("gpu", "tpu", "engine", "tiers", "lease", "host")
 
 
 def run_suite(name: str) -> dict[str, Any]:
