@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 def _require(package: str) -> None:
     if importlib.util.find_spec(package) is None:
         raise ModuleNotFoundError(
-            f"This part of kvjax needs {package}: pip install 'kvjax[torch]'", name=package
+            f"This part of kvjax needs {package}: pip install {package}", name=package
         )
 
 

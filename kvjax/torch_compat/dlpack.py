@@ -75,7 +75,7 @@ def from_torch(tensor: torch.Tensor, *, copy: bool = False) -> jax.Array:
         if copy:
             return from_torch(tensor.cpu())
         raise UnsupportedError(
-            f"JAX has no back end for {tensor.device}. Install kvjax[cuda], or pass copy=True."
+            f"JAX has no back end for {tensor.device}. Install jax[cuda13], or pass copy=True."
         )
     if obstacle := _import_obstacle(tensor):
         raise UnsupportedError(f"JAX cannot share this tensor: {obstacle}. Pass copy=True.")

@@ -71,7 +71,8 @@ class LeasedMemory(Memory):
 
     def __init__(self, plan: Plan, device: torch.device, arrays: list[jax.Array]) -> None:
         _wait_until_ready(arrays[0], device)
-        self._key = device, tuple([array.unsafe_buffer_pointer() for array in arrays])
+        self.addresses = tuple([array.unsafe_buffer_pointer() for array in arrays])
+        self._key = device, self.addresses
         mapping = _idle.pop(self._key, None)
         if mapping is None or (mapping.plan is not plan and mapping.plan != plan):
             mapping = _Mapping(plan, *self._key)

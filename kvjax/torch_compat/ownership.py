@@ -39,19 +39,21 @@ class Lease:
         arrays, structure = jax.tree.flatten(cache)
         _check_leasable(arrays)
         devices = _devices(arrays[0].sharding)
+        # A GPU refuses to donate an array that something else views. A CPU copies it.
+        before = [
+            tuple([part.unsafe_buffer_pointer() for part in _parts(arrays, device, devices)])
+            for device in devices
+            if device.platform == "cpu"
+        ]
         taken = _take_over(arrays)
         self._cache: KVCache = jax.tree.unflatten(structure, taken)
         self._is_closed = False
-        if devices[0].platform == "cpu" and not all(array.is_deleted() for array in arrays):
-            logger.warning("A NumPy or DLPack view of the cache is alive, so XLA copied a buffer.")
         self._memories = [
-            LeasedMemory(
-                cache.plan,
-                _torch_device(device),
-                taken if len(devices) == 1 else [dlpack.shard_on(each, device) for each in taken],
-            )
+            LeasedMemory(cache.plan, _torch_device(device), _parts(taken, device, devices))
             for device in devices
         ]
+        if before and before != [memory.addresses for memory in self._memories]:
+            logger.warning("A NumPy or DLPack view of the cache is alive, so XLA copied a buffer.")
         self._shards = {
             device: TorchKVCache(cache.plan, memory)
             for device, memory in zip(devices, self._memories, strict=True)
@@ -207,6 +209,13 @@ def _devices(sharding: Any) -> list[jax.Device]:
     if obstacle := dlpack.platform_obstacle(devices[0].platform):
         raise UnsupportedError(f"torch cannot share this cache: {obstacle}.")
     return devices
+
+
+def _parts(
+    arrays: list[jax.Array], device: jax.Device, devices: list[jax.Device]
+) -> list[jax.Array]:
+    is_whole = len(devices) == 1 and arrays[0].is_fully_addressable
+    return arrays if is_whole else [dlpack.shard_on(array, device) for array in arrays]
 
 
 @functools.cache

@@ -190,6 +190,13 @@ def test_a_cuda_graph_goes_on_working_across_forks_and_tier_copies():
         assert seq.num_cached == 8
 
 
+@functools.partial(jax.jit, donate_argnums=0)
+def forward(cache, inputs, q, k, v):
+    cache, batch = cache.begin(inputs)
+    cache = cache.write(1, batch, k, v)
+    return cache, kvjax.attend(q, cache, 1, batch)
+
+
 def flash_attention_3(q, k, v, batch):
     from benchmarks.gpu import peers
 
@@ -218,18 +225,12 @@ def torch_attention(q, k, v, batch):
 
 
 @pytest.mark.parametrize(
-    "attention", [torch_attention, pytest.param(flash_attention_3, marks=needs_gpu)]
+    "attention", [pytest.param(flash_attention_3, marks=needs_gpu), torch_attention]
 )
 def test_a_torch_kernel_on_the_pool_and_block_table_agrees_with_attend(attention):
     spec = kvjax.ModelSpec.dense(num_layers=2, num_kv_heads=2, head_dim=128, context_len=512)
     plan = small_plan(spec, kv_dtype="bf16", page_size=16, max_total_tokens=1024)
     cache, manager = kvjax.KVCache.create(plan), kvjax.CacheManager(plan)
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def forward(cache, inputs, q, k, v):
-        cache, batch = cache.begin(inputs)
-        cache = cache.write(1, batch, k, v)
-        return cache, kvjax.attend(q, cache, 1, batch)
 
     seqs = [manager.admit(np.full(length, length)) for length in (200, 77, 150)]
     for seed, counts in enumerate([[130, 75, 33], [69, 1, 116], [1, 1, 1]]):

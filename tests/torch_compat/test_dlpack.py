@@ -136,4 +136,4 @@ def test_bad_arguments_are_named():
 def test_without_torch_the_bridge_says_what_to_install():
     script = "import sys; sys.modules['torch'] = None; import kvjax; import kvjax.torch_compat"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert result.stderr.strip().endswith("needs torch: pip install 'kvjax[torch]'")
+    assert result.stderr.strip().endswith("needs torch: pip install torch")
