@@ -1,6 +1,7 @@
 """What is particular to the Mosaic GPU back end: its schedule, its refusals, and sharding."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from kvjax.pallas import (
     write_kv,
 )
 from kvjax.pallas.attention.gpu_config import choose_config
+from kvjax.pallas.attention.gpu_kernel import scratch_types
 from kvjax.pallas.attention.gpu_schedule import Tile, Worker, schedule
 from kvjax.pallas.ragged import AttentionOptions
 from tests.pallas.harness import compiling_for, needs_accelerator
@@ -52,6 +54,23 @@ def test_one_long_sequence_among_short_ones_is_shared_by_all_workers():
     keys, block = keys_read_by_workers(lens)
     assert keys.sum() == sum(-(-length // block) * block for length in lens)
     assert keys.max() < 1.1 * keys.mean()
+
+
+def test_every_supported_shape_gets_two_stages_that_fit_in_shared_memory():
+    sizes = (8, 64, 96, 128, 192, 256)
+    dims = [*itertools.product(sizes, sizes), (320, 256), (576, 128), (576, 512)]
+    types = map(np.dtype, (jnp.bfloat16, jnp.float8_e4m3fn))
+    for (dim, v_dim), dtype, heads, longest in itertools.product(
+        dims, types, (1, 3, 8), (1, 4, 99)
+    ):
+        layout, heads = ("latent", 1) if dim > 256 else ("split", heads)
+        pages = KVPages((), layout, dtype, 16, heads, dim, v_dim)
+        q = np.broadcast_to(np.zeros((), jnp.bfloat16), (99, 4 * heads, dim))
+        batch = RaggedBatch(None, None, None, None, longest)
+        config = choose_config(q, pages, batch, AttentionOptions(1.0))
+        buffers = jax.tree.leaves(scratch_types(config, dtype))
+        kib = sum(-(-np.prod(b.shape) * np.dtype(b.dtype).itemsize // 1024) for b in buffers)
+        assert (config.stages >= 2, kib <= 226) == (True, True), config
 
 
 def test_a_window_costs_the_same_at_any_length():

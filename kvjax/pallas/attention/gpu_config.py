@@ -91,10 +91,12 @@ def choose_config(
     key_width, value_width = (round_up(dim, _TILE_COLUMNS) * pack for dim in dims)
     group, longest = num_heads // kv_heads, num_tokens if shares_prefix else longest
     row_groups = 2 if longest * group > ROWS and key_width <= MAX_COLUMNS else 1
-    tile_heads = -(-group // -(-group // (ROWS * row_groups)))
+    group_slices = math.ceil(group / (ROWS * row_groups))
+    tile_heads = math.ceil(group / group_slices)
 
     token_width = key_width + (0 if pages.is_latent else value_width)
-    block = 128 if token_width <= 320 and key_width <= 192 else 64
+    # Wide heads leave neither the registers nor the shared memory for two blocks of 128.
+    block = 128 if token_width <= 320 and max(key_width, value_width) <= 192 else 64
     block_bytes = block * token_width * pages.dtype.itemsize
     room = _SHARED_MEMORY_BYTES - row_groups * ROWS * key_width * 2 - quantized * 2 * block_bytes
     in_flight = _BYTES_IN_FLIGHT // row_groups
@@ -112,13 +114,13 @@ def choose_config(
         by_row=pages.page_size % TILE_ROWS != 0 or _is_padded(pages),
         page_size=pages.page_size,
         stages=min(room // block_bytes, max(in_flight // block_bytes, 2), _MAX_STAGES),
-        workers=max(_multiprocessors() // (kv_heads * -(-group // tile_heads)), 1),
+        workers=max(_multiprocessors() // (kv_heads * group_slices), 1),
         latent=pages.is_latent,
         quantized=quantized,
         shares_prefix=shares_prefix,
         # The card widens fp8 to float16 in one instruction, and to bfloat16 in several.
         dtype=np.dtype(jnp.float16 if quantized else q.dtype),
-        # That holds two blocks at once, which would stall the loads of those kinds of pool.
+        # It holds two blocks at once, which stalls a single widened stage or MLA's two stages.
         overlaps=not quantized and not pages.is_latent and (row_groups > 1 or token_width <= 256),
     )
 
@@ -132,9 +134,8 @@ def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) ->
     if _is_padded(pages):
         return 1
     is_small = len(q) * pages.num_kv_heads < 64
-    most = (128 if is_small or shares_prefix else MAX_COLUMNS) // max(
-        pages.head_dim, pages.v_head_dim
-    )
+    width = MAX_COLUMNS // 2 if is_small or shares_prefix else MAX_COLUMNS
+    most = width // max(pages.head_dim, pages.v_head_dim)
     rows = longest * q.shape[1] // pages.num_kv_heads
     fitting = range(1, min(most, ROWS // rows) + 1)
     return max((pack for pack in fitting if pages.num_kv_heads % pack == 0), default=1)
