@@ -7,7 +7,6 @@ with random values, and the manager is told that the prompts' shuffled pages hol
 import argparse
 import json
 import os
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -57,25 +56,22 @@ def random_cache(plan: kvjax.Plan) -> kvjax.KVCache:
     return cache.with_buffers(0, tuple(buffers))
 
 
-def seconds_per_step(step: Callable[[], Any], wait: Callable[[], Any]) -> float:
-    """The median round. Each starts with the device idle and ends when it is idle again."""
+def seconds_per_step(step: Callable[[], Any]) -> float:
+    """The median round. `step` dispatches a step, and then waits for the one before it."""
     for _ in range(WARM_STEPS):
         step()
-    rounds = []
+    marks = [time.perf_counter()]
     for _ in range(ROUNDS):
-        wait()
-        start = time.perf_counter()
         for _ in range(ROUND_STEPS):
             step()
-        wait()
-        rounds.append((time.perf_counter() - start) / ROUND_STEPS)
-    return statistics.median(rounds)
+        marks.append(time.perf_counter())
+    return float(np.median(np.diff(marks))) / ROUND_STEPS
 
 
 def time_engine(engine: Engine, prompts: np.ndarray) -> tuple[float, list[list[int]]]:
     sampling = Sampling(max_new_tokens=NUM_STEPS)
     requests = [request for prompt in prompts for request in engine.submit(prompt, sampling)]
-    seconds = seconds_per_step(engine.step, lambda: jax.block_until_ready(engine.cache))
+    seconds = seconds_per_step(engine.step)
     while engine.busy:
         engine.step()
     assert engine.stats.steps == NUM_STEPS, "Every step must have run the whole batch."
@@ -100,9 +96,10 @@ def time_bare(model: Llama, engine: Engine, prompts: np.ndarray) -> tuple[float,
         inputs = steps[len(chosen) - 1]
         engine.cache, choice, _ = forward(structure, weights, engine.cache, inputs, chosen[-1])
         chosen.append(choice.last)
+        chosen[-2].block_until_ready()
         return choice.last
 
-    seconds = seconds_per_step(run, lambda: jax.block_until_ready(engine.cache))
+    seconds = seconds_per_step(run)
     if os.environ.get("KVJAX_PROFILE"):
         from benchmarks.gpu.timing import Contender, _profile
 
@@ -113,9 +110,9 @@ def time_bare(model: Llama, engine: Engine, prompts: np.ndarray) -> tuple[float,
 def bandwidths(cache: kvjax.KVCache, batch: int, context: int) -> dict[str, float]:
     """Bytes a second of the kernels that read fastest."""
     pool, total = cache.pools[0].buffers[0], jax.jit(lambda x: x.reshape(len(x), -1).max(axis=1))
-    sums = [total(pool)]
+    results = [total(pool)]
     seconds = seconds_per_step(
-        lambda: sums.append(total(pool)), lambda: sums[-1].block_until_ready()
+        lambda: results.append(total(pool)) or results.pop(0).block_until_ready()
     )
     found = {"XLA reduction": pool.nbytes / seconds}
     if jax.default_backend() == "gpu":
@@ -127,7 +124,7 @@ def bandwidths(cache: kvjax.KVCache, batch: int, context: int) -> dict[str, floa
     return found
 
 
-def run(config: dict[str, Any], batch: int, context: int, scan: bool) -> dict[str, Any]:
+def run(config: dict[str, Any], batch: int, context: int, scan: bool | None) -> dict[str, Any]:
     model = random_model(config, scan=scan)
     # One token past a whole page, and such that the mean length of the steps is `context`.
     prompt_len = (context - NUM_STEPS // 2) // PAGE_SIZE * PAGE_SIZE + 1
@@ -151,7 +148,8 @@ def run(config: dict[str, Any], batch: int, context: int, scan: bool) -> dict[st
     return {
         "device": jax.devices()[0].device_kind,
         "jax": jax.__version__,
-        "case": f"{batch} x {context}, {'scanned' if scan else 'unrolled'} layers",
+        "case": f"{batch} x {context}",
+        "layers": "scanned" if len(model.blocks) == 1 else "unrolled",
         "backends": engine.backends(),
         "same_tokens": [row[: len(bare_tokens[0])] for row in tokens] == bare_tokens,
         "bytes_read": round(bytes_read),
@@ -173,7 +171,9 @@ def run(config: dict[str, Any], batch: int, context: int, scan: bool) -> dict[st
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.engine", description=__doc__)
     parser.add_argument("--json", type=Path, help="where to write the results")
-    parser.add_argument("--scan", action=argparse.BooleanOptionalAction, default=True)
+    parser.add_argument(
+        "--scan", action=argparse.BooleanOptionalAction, help="default: the engine's"
+    )
     parser.add_argument("--tiny", action="store_true", help="try it out at a size for any machine")
     args = parser.parse_args()
     # Memory that is taken piece by piece fragments, and the two 16 GiB buffers no longer fit.

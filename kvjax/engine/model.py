@@ -123,8 +123,11 @@ class Block(nnx.Module):
 class Llama(nnx.Module):
     """A decoder of the Llama family. Build it with `load_model` or `random_model`."""
 
-    def __init__(self, config: ModelConfig, load: Loader, *, scan: bool = True) -> None:
+    def __init__(self, config: ModelConfig, load: Loader, *, scan: bool | None = None) -> None:
         self.config = config
+        if scan is None:
+            # A scan compiles sooner, but on GPU a large model runs faster without it.
+            scan = jax.default_backend() != "gpu" or config.hidden_size < 2048
         shape = (config.vocab_size, config.hidden_size)
         self.embedding = Linear(load, "model.embed_tokens", shape, 0)
         # A scan must stay within one cache group, and only a uniform model is sure to have one.

@@ -23,7 +23,13 @@ class Choice(NamedTuple):
     """[max_running_requests]: the last column, in one shape for whatever step comes next."""
 
 
-@functools.partial(jax.jit, static_argnames="structure", donate_argnames="cache")
+@functools.partial(
+    jax.jit,
+    static_argnames="structure",
+    donate_argnames="cache",
+    # On GPU, plain cuBLAS calls absorb the residual sums and read a scan's weights in place.
+    compiler_options={"xla_gpu_enable_triton_gemm": False},
+)
 def forward(
     structure: Any,
     weights: list[jax.Array],

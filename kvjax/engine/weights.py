@@ -23,12 +23,17 @@ _DIGEST_CHUNK_BYTES = 256 * 2**20
 
 
 def load_model(
-    source: Source, *, dtype: DTypeLike | None = None, mesh: Mesh | None = None, scan: bool = True
+    source: Source,
+    *,
+    dtype: DTypeLike | None = None,
+    mesh: Mesh | None = None,
+    scan: bool | None = None,
 ) -> Llama:
     """Read a model from a hub id or a folder.
 
     `dtype` defaults to float32 on CPU and bfloat16 elsewhere. `mesh` splits the weights over its
-    `"tp"` axis. `scan=False` gives each layer its own arrays and code.
+    `"tp"` axis. `scan` chooses between one loop over stacked layers, which compiles quickly, and
+    code for each layer, which is the default for large models on GPU.
     """
     checkpoint, dtype = Checkpoint(source), _compute_dtype(dtype)
     config = ModelConfig.from_hf(checkpoint.config)
@@ -51,7 +56,7 @@ def random_model(
     seed: int = 0,
     dtype: DTypeLike | None = None,
     mesh: Mesh | None = None,
-    scan: bool = True,
+    scan: bool | None = None,
 ) -> Llama:
     """Draw a model's weights on the device. Only the config is read, and it may be a dict."""
     config, dtype = ModelConfig.from_hf(Checkpoint(source).config), _compute_dtype(dtype)
