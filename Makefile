@@ -5,9 +5,11 @@ ACCELERATOR ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,nohead
 	| awk -F. '/^[0-9]/ && !v {v = $$1} END {print (v >= 580 ? "cuda" : v ? "cuda12" : "cpu")}')
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 
+comma := ,
 BIN := .venv/bin
 DEMO := .venv-$(ACCELERATOR)
 EXTRA := $(if $(filter cpu,$(ACCELERATOR)),,[$(ACCELERATOR)])
+BENCH := $(if $(filter cuda%,$(ACCELERATOR)),.venv-bench,.venv)
 
 # $(call install,FOLDER,PYTHON,PIP ARGUMENTS)
 define install
@@ -55,8 +57,9 @@ check-tpu:
 soak: .venv/installed
 	$(BIN)/python -m tests.support.soak
 
-bench: $(DEMO)/installed
-	$(DEMO)/bin/python -m benchmarks --out benchmark-results.json
+# The GPU peers need a CUDA build of torch, so a machine with a card gets an environment of its own.
+bench: $(BENCH)/installed
+	$(BENCH)/bin/python -m benchmarks --out benchmark-results.json
 
 clean:
 	rm -rf .venv .venv-* .mypy_cache .ruff_cache .pytest_cache .hypothesis build dist
@@ -66,3 +69,6 @@ clean:
 
 $(DEMO)/installed: pyproject.toml
 	$(call install,$(DEMO),$(PYTHON),-e '.$(EXTRA)')
+
+.venv-bench/installed: pyproject.toml
+	$(call install,.venv-bench,$(PYTHON),-e '.[$(ACCELERATOR)$(comma)torch$(comma)plot]')
