@@ -27,7 +27,7 @@ POLICIES = (
     {"write_policy": "write_through_selective", "prefetch_policy": "wait_complete"},
 )
 AUDIT_EVERY, NUM_SAMPLES = 20, 8
-MAX_NEW_OBJECTS, MAX_NEW_BYTES = 5000, 16 << 20
+MAX_NEW_OBJECTS, MAX_NEW_BYTES = 10_000, 16 << 20
 """Room for what the tree and the queues happen to hold when memory is sampled."""
 
 

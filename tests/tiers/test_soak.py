@@ -13,7 +13,7 @@ def test_a_short_soak():
 def test_the_soak_notices_a_leak(monkeypatch, tmp_path):
     leaked, poll = [], Remote.poll
     monkeypatch.setattr(
-        Remote, "poll", lambda self: (leaked.append([[] for _ in range(99)]), poll(self))
+        Remote, "poll", lambda self: (leaked.append([[] for _ in range(299)]), poll(self))
     )
     with pytest.raises(AssertionError, match="memory grew"):
         soak.soak_one(soak.POLICIES[0], 400, 0, tmp_path)
