@@ -28,4 +28,4 @@ fi
 exec $isolate env PYTHONPATH="$libtpu" JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 \
     TPU_ACCELERATOR_TYPE=v5litepod-4 TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=0 \
     ENABLE_RUNTIME_UPTIME_TELEMETRY=0 TPU_LOG_DIR=disabled \
-    "$python" -m pytest -p no:xdist tests/tpu/compile_steps.py "$@"
+    "$python" -m pytest -p no:xdist tests/tpu/compile_steps.py tests/tiers/compile_for_tpu.py "$@"
