@@ -13,6 +13,7 @@ from kvjax.engine import Engine, Sampling, load_model
 from kvjax.torch_compat import Lease, TorchKVCache, TransformersBridge
 from tests.support.torch_caches import DEVICE, small_plan
 from tests.support.torch_models import (
+    NEW_API,
     cache_keyword,
     generate,
     make_bridge,
@@ -79,6 +80,8 @@ def test_a_cache_goes_on_into_a_second_turn_and_can_be_cropped(name):
 
 @each_retention
 def test_assisted_decoding(name):
+    if name == "Qwen3Next" and not NEW_API:
+        pytest.skip("this transformers refuses assisted decoding for recurrent models")
     model, prompt = tiny_model(name), PROMPT[:6] * 3
     options = {"max_new_tokens": 12, "prompt_lookup_num_tokens": 4}
     with make_bridge(model) as bridge:
