@@ -110,8 +110,9 @@ def generate(
         kv_dtype=kv_dtype or llama.dtype,
         num_draft_tokens=draft_tokens,
         tp=tp,
+        reuse=prefix_cache,
     )
-    engine = _engine(llama, plan, mesh, prefix_cache, host_cache, storage)
+    engine = _engine(llama, plan, mesh, host_cache, storage)
     requests, timing = _run(engine, prompts, sampling, console)
     result = _result(engine, requests, tokenizer) | timing
     if as_json:
@@ -161,14 +162,13 @@ def _engine(
     model: "Llama",
     plan: "kvjax.Plan",
     mesh: Any,
-    reuse: bool,
     host_cache: str | None,
     storage: str | None,
 ) -> "Engine":
     from kvjax.engine import Engine, weight_version
 
     version = "" if storage is None else weight_version(model)
-    manager = kvjax.CacheManager(plan, reuse=reuse, weight_version=version)
+    manager = kvjax.CacheManager(plan, weight_version=version)
     cache = kvjax.KVCache.create(plan, mesh=mesh)
     if host_cache is None and storage is None:
         return Engine(model, cache, manager)

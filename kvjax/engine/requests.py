@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import operator
 from typing import Literal
 
 import numpy as np
@@ -43,6 +44,10 @@ class Sampling:
                 raise kvjax.InvalidArgumentError(
                     f"{name} must be {noun} from {low} to {high}, not {value!r}."
                 )
+        try:
+            object.__setattr__(self, "stop_ids", frozenset(map(operator.index, self.stop_ids)))
+        except TypeError as error:
+            raise kvjax.InvalidArgumentError("stop_ids must be a set of token ids.") from error
 
 
 @dataclasses.dataclass(eq=False)

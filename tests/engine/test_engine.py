@@ -201,6 +201,8 @@ def test_a_bad_prompt_is_refused_before_any_is_queued(prompt):
         {"top_p": 1.1},
         {"n": 0},
         {"seed": -1},
+        {"stop_ids": 2},
+        {"stop_ids": ["</s>"]},
     ],
 )
 def test_bad_sampling_is_refused(options):
