@@ -24,6 +24,7 @@ import kvjax
 from benchmarks.engine import LLAMA_8B
 from kvjax.engine import Engine, Sampling, random_model
 from kvjax.prefix.eviction import make_room
+from kvjax.tiers import DirectoryStorage
 
 FULL = LLAMA_8B | {"max_position_embeddings": 32768}
 TINY = FULL | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 64}
@@ -153,6 +154,11 @@ def folder_rates(plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, fl
             times[name] = time.perf_counter() - start
             assert np.array_equal(sums(cache, manager._table.held(0, seq._row)), expected)
     times["plain_read"] = seconds(lambda: read_files(folder))
+    store, keys = DirectoryStorage(folder), [path.stem for path in Path(folder).rglob("*.kv")]
+    times["only_lookups"] = seconds(lambda: store.batch_exists(keys))
+    times["only_gets_on_one_thread"] = seconds(
+        lambda: sum(map(len, filter(None, map(store.get, keys))))
+    )
     return {name: num_tokens * plan.bytes_per_token / took / 1e9 for name, took in times.items()}
 
 
