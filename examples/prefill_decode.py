@@ -26,17 +26,18 @@ def forward(
 
 class Worker:
     def __init__(self) -> None:
-        self.model = random_model(CONFIG, seed=0, dtype="float32")
+        self.model = random_model(CONFIG, seed=1, dtype="float32")
         plan = kvjax.plan(self.model.config.spec, kv_dtype="float32", max_total_tokens=256)
         self.cache = kvjax.KVCache.create(plan)
-        self.manager = kvjax.CacheManager(plan, weight_version="seed 0")
+        self.manager = kvjax.CacheManager(plan, weight_version="seed 1")
         self.handover = Handover(self.manager, self.cache)
 
     def next_token(self, seq: kvjax.Sequence) -> int:
         step = self.manager.prepare([seq], seq.num_tokens - seq.num_computed)
         logits, self.cache = forward(self.model, self.cache, step.inputs)
         self.manager.commit(step)
-        self.manager.append([seq], [token := int(logits[0].argmax())])
+        token, self.logit = int(logits[0].argmax()), float(logits[0].max())
+        self.manager.append([seq], [token])
         return token
 
 
@@ -57,10 +58,10 @@ def decode(pipe: Connection) -> None:
     worker.manager.append([seq], tokens)
     worker.cache = worker.handover.receive(worker.cache, seq, pipe.recv_bytes())
     print(f"Received the KV of {seq.num_computed} tokens")
-    print("Decoded here:  ", tokens + [worker.next_token(seq) for _ in range(7)])
+    print("Decoded here:  ", tokens + [worker.next_token(seq) for _ in range(7)], worker.logit)
 
     alone = worker.manager.admit(PROMPT, salt="share nothing")
-    print("In one process:", [worker.next_token(alone) for _ in range(8)])
+    print("In one process:", [worker.next_token(alone) for _ in range(8)], worker.logit)
 
 
 if __name__ == "__main__":

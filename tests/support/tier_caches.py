@@ -24,10 +24,13 @@ CASES = {
     "cross attention": ((CROSS, CROSS), {}),
     "draft": ((FULL, FULL), {"draft": ModelSpec((FULL,), 64), "num_draft_tokens": 2}),
 }
-# An accelerator takes seconds to compile each case.
-NAMES = list(CASES) if jax.default_backend() == "cpu" else ["mha-fp4", "nsa-fp8", "recurrent"]
 ENCODER_LEN = 7
 PROMPT = list(range(100, 127))
+
+
+def case_names():
+    """An accelerator takes seconds to compile each case."""
+    return list(CASES) if jax.default_backend() == "cpu" else ["mha-fp4", "nsa-fp8", "recurrent"]
 
 
 def small_plan(layers, **options):

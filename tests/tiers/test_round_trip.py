@@ -17,8 +17,8 @@ from kvjax.tiers import Tiers, device_pages
 from tests.support.specs import FULL, RECURRENT
 from tests.support.tier_caches import (
     LATENT,
-    NAMES,
     admit,
+    case_names,
     case_plan,
     needed_bytes,
     pretend_to_run,
@@ -62,10 +62,10 @@ def read(plan, folder, cache=None, version="v1", **options):
 def digests(tmp_path_factory):
     """For each case, what this process wrote and what one with another hash seed read."""
     folder = tmp_path_factory.mktemp("store")
-    written = {name: write(case_plan(name), folder) for name in NAMES}
+    written = {name: write(case_plan(name), folder) for name in case_names()}
     code = """
 from tests.tiers.test_round_trip import *
-print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in NAMES}))
+print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in case_names()}))
 """
     output = subprocess.check_output(
         [sys.executable, "-c", code, folder],
@@ -75,7 +75,7 @@ print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in NAMES}))
     return written, json.loads(output)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", case_names())
 def test_pages_are_bit_identical_in_a_new_process(digests, name):
     written, got = digests
     assert got[name] == written[name]
