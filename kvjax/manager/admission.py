@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.sequences import Identity
+from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.planning.plans import Plan
 from kvjax.prefix.identity import Content, EncoderInput, Label, check_content, namespace, page_marks
-from kvjax.prefix.tokens import as_int
 
 _PLAIN = Identity(namespace(None, None, None), (), {}, 0, 0)
 
@@ -34,7 +34,9 @@ class Admission:
         if not (salt is adapter is encoder is None and type(priority) is int and priority == 0):
             name = namespace(salt, adapter, encoder)
             encoder_len = int(encoder.num_tokens) if encoder else 0
-            identity = Identity(name, (), {}, encoder_len, as_int(priority, "priority", None))
+            identity = Identity(
+                name, (), {}, encoder_len, check_int("priority", priority, -MAX_INDEX, MAX_INDEX)
+            )
         if identity.encoder_len > self.plan.max_encoder_len:
             raise InvalidArgumentError(
                 f"An encoder output of {identity.encoder_len} tokens exceeds the plan's "

@@ -8,11 +8,11 @@ import numpy as np
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.guard import Guard, exclusive
 from kvjax.manager.manager import CacheManager
+from kvjax.planning.limits import check_int
 from kvjax.prefix.hashes import node_digests
 from kvjax.prefix.host import HostWatcher
 from kvjax.prefix.nodes import Node
 from kvjax.prefix.radix import RadixTree
-from kvjax.prefix.tokens import as_int
 
 Tier = Literal["device", "host"]
 
@@ -48,7 +48,7 @@ class PageEvents:
         if not isinstance(manager, CacheManager):
             raise InvalidArgumentError(f"Expected a CacheManager, not {type(manager).__name__}.")
         self._guard = manager._guard
-        self._recorder = _Recorder(manager, as_int(max_pages, "max_pages", 1))
+        self._recorder = _Recorder(manager, check_int("max_pages", max_pages, 1))
 
     @exclusive
     def drain(self) -> list[PageEvent]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.buckets import Bucket
-from kvjax.prefix.tokens import as_int
+from kvjax.planning.limits import check_int
 
 
 class StepFields(NamedTuple):
@@ -68,7 +68,7 @@ class StepInputs:
         """A step without sequences, for `dp` replicas. It changes nothing, so warm up with it."""
         if not isinstance(bucket, Bucket):
             raise InvalidArgumentError(f"Expected one of plan.buckets, not {bucket!r}.")
-        replicas = (dp,) if as_int(dp, "dp", 1) > 1 else ()
+        replicas = (dp,) if check_int("dp", dp, 1) > 1 else ()
         return cls(np.zeros((*replicas, field_map(bucket).size), np.int32), bucket)
 
     def unpack(self) -> StepFields:

@@ -22,13 +22,14 @@ from kvjax.manager.solo import prepare_solo, settle_solo
 from kvjax.manager.stats import Counters, Stats, snapshot
 from kvjax.manager.steps import Step
 from kvjax.manager.work import PerSequence, check_accepted, check_work
+from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
 from kvjax.prefix.identity import Content, EncoderInput, Label, encode_label
 from kvjax.prefix.nodes import Track
 from kvjax.prefix.policies import DEFAULT_POLICY, make_policy
 from kvjax.prefix.printing import format_tree
 from kvjax.prefix.radix import RadixTree
-from kvjax.prefix.tokens import Ints, as_int, as_int32
+from kvjax.prefix.tokens import Ints, as_int32
 
 logger = logging.getLogger("kvjax.manager")
 
@@ -60,7 +61,7 @@ class CacheManager:
     ) -> None:
         if not isinstance(plan, Plan):
             raise InvalidArgumentError(f"Expected a Plan from kvjax.plan, not {type(plan)}.")
-        interval = as_int(checkpoint_interval, "checkpoint_interval", 1)
+        interval = check_int("checkpoint_interval", checkpoint_interval, 1)
         encode_label(weight_version, "weight_version")
         reuse = plan.reuse if reuse is None else bool(reuse)
         ledgers = [PageLedger(arena.name, arena.num_pages) for arena in plan.arenas]
@@ -232,7 +233,7 @@ class CacheManager:
         They share all its pages. Each gets its own last page and state in its next step.
         """
         self._open.check_idle(seq, "forked")
-        count = as_int(n, "n")
+        count = check_int("n", n)
         if seq.num_computed > seq.num_tokens:
             raise SequenceError(f"Append the outstanding token ids of {seq} before forking it.")
         self._table.check_rows(count)
@@ -247,7 +248,7 @@ class CacheManager:
         cached prefix. Either way, `seq.num_computed` says where its next step starts.
         """
         self._open.check_idle(seq, "truncated")
-        length = as_int(num_tokens, "num_tokens", 1)
+        length = check_int("num_tokens", num_tokens, 1)
         if length > seq.num_tokens:
             raise InvalidArgumentError(f"{seq} cannot be truncated to {length} tokens.")
         branching.truncate(self._plan, self._sharing, seq, length)
@@ -262,7 +263,7 @@ class CacheManager:
         or where the prompt left a known prefix, since only a step's last state can be kept.
         """
         self._table.check_running(seq)
-        return self._sharing.chunk_len(seq, as_int(budget, "budget", 1))
+        return self._sharing.chunk_len(seq, check_int("budget", budget, 1))
 
     @exclusive
     def prepare(

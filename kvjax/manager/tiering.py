@@ -26,9 +26,9 @@ from kvjax.manager.transfers import (
     TierStats,
     WritePolicy,
 )
+from kvjax.planning.limits import check_int
 from kvjax.prefix.host import HostIndex
 from kvjax.prefix.survey import Prefix, Survey
-from kvjax.prefix.tokens import as_int
 
 if TYPE_CHECKING:
     from kvjax.manager.manager import CacheManager
@@ -51,8 +51,8 @@ class Policies:
                 raise InvalidArgumentError(
                     f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}."
                 )
-        as_int(self.load_threshold, "load_threshold")
-        as_int(self.prefetch_threshold, "prefetch_threshold")
+        check_int("load_threshold", self.load_threshold)
+        check_int("prefetch_threshold", self.prefetch_threshold)
 
 
 @dataclasses.dataclass(eq=False)

@@ -8,8 +8,9 @@ import numpy as np
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.sequences import Members, SequenceTable
 from kvjax.manager.spans import Spans
+from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
-from kvjax.prefix.tokens import Ints, as_int, as_int32
+from kvjax.prefix.tokens import Ints, as_int32
 
 PerSequence = collections.abc.Sequence[Ints | int] | np.ndarray
 """For each sequence of a step, a list of integers or just a count."""
@@ -114,7 +115,7 @@ def _all_ones(num_tokens: Any, num_seqs: int) -> bool:
 
 def _check_counts(num_tokens: Any, num_seqs: int) -> np.ndarray:
     if isinstance(num_tokens, int | np.integer):
-        num_tokens = [as_int(num_tokens, "num_tokens", 1)] * num_seqs
+        num_tokens = [check_int("num_tokens", num_tokens, 1)] * num_seqs
     counts = as_int32(num_tokens, "num_tokens")
     if len(counts) != num_seqs:
         raise InvalidArgumentError(f"Got {len(counts)} token counts for {num_seqs} sequences.")
@@ -184,7 +185,7 @@ def _ragged(items: Any, num_seqs: int, width: int, what: str) -> tuple[np.ndarra
     for item in items:  # type: ignore[attr-defined]
         item = item.tolist() if hasattr(item, "tolist") else item
         is_list.append(isinstance(item, list | tuple | range))
-        lens.append(len(item) if is_list[-1] else as_int(item, f"A count in {what}"))
+        lens.append(len(item) if is_list[-1] else check_int(f"A count in {what}", item))
         if is_list[-1]:
             flat.extend(item)
     if max(lens, default=0) > width:

@@ -20,15 +20,14 @@ MAX_INDEX = 2**31 - 1
 """Slots and request-table entries are addressed with int32."""
 
 
-def check_int(name: str, value: object, low: int, high: int) -> int:
+def check_int(name: str, value: object, low: int = 0, high: int | None = None) -> int:
     """Return `value` as a Python int, or raise unless it is an integer in `[low, high]`."""
     try:
         number = None if isinstance(value, bool) else operator.index(value)  # type: ignore[arg-type]
     except TypeError:
         number = None
-    if number is None or not low <= number <= high:
+    if number is None or number < low or (high is not None and number > high):
         shown = "a far larger number" if number and abs(number) > 10**40 else reprlib.repr(value)
-        raise InvalidArgumentError(
-            f"{name} must be an integer from {low:,} to {high:,}, not {shown}."
-        )
+        wanted = f"of at least {low:,}" if high is None else f"from {low:,} to {high:,}"
+        raise InvalidArgumentError(f"{name} must be an integer {wanted}, not {shown}.")
     return number

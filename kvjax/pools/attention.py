@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import Backend, RaggedBatch
 from kvjax.pallas.checks import as_floats, as_indices
+from kvjax.planning.limits import check_int
 from kvjax.pools.base import Kernels
 from kvjax.pools.batch import Batch
 from kvjax.pools.cache import KVCache
-from kvjax.pools.checks import as_count, check_type
+from kvjax.pools.checks import check_type
 from kvjax.pools.layer_io import Site
 from kvjax.pools.mha import DoubleSparseTokenToKVPool
 from kvjax.pools.mla import NSATokenToKVPool
@@ -167,7 +168,7 @@ def _visibility(site: Site, causal: bool, window: int | None) -> dict[str, Any]:
     """Which keys a query sees, by the layer's retention and the caller's wishes."""
     retention = site.plan.groups[site.place.group].retention
     if window is not None:
-        window = as_count("window", window)
+        window = check_int("window", window, 1)
     if retention.kind == "window":
         if window is not None and window > retention.num_tokens:
             raise InvalidArgumentError(

@@ -17,8 +17,9 @@ from kvjax.pallas.checks import Shape, as_indices
 from kvjax.planning import pool_layout
 from kvjax.planning.layers import Format
 from kvjax.planning.layout import Buffer, PoolLayout
+from kvjax.planning.limits import check_int
 from kvjax.pools import storage
-from kvjax.pools.checks import STATIC, as_count, as_layer, check_alive, check_distinct, is_traced
+from kvjax.pools.checks import STATIC, as_layer, check_alive, check_distinct, is_traced
 from kvjax.pools.sharding import WHOLE, Placement, Split, allocate
 
 
@@ -94,7 +95,7 @@ class Pool:
         backend: Backend | None = None,
         interpret: bool = False,
     ) -> Self:
-        num_pages, rest = divmod(as_count("size", size), as_count("page_size", page_size))
+        num_pages, rest = divmod(check_int("size", size, 1), check_int("page_size", page_size, 1))
         if rest:
             raise InvalidArgumentError(f"size={size} is no multiple of page_size={page_size}.")
         layout = pool_layout(
@@ -105,7 +106,7 @@ class Pool:
             kv_dtype=dtype,
             platform=platform or (device.platform if device else target_platform()),
         )
-        first, kernels = as_count("start_layer", start_layer, low=0), Kernels(backend, interpret)
+        first, kernels = check_int("start_layer", start_layer, 0), Kernels(backend, interpret)
         return cls(*allocate_pool(layout, device), layout, first, kernels)
 
     @property

@@ -12,7 +12,8 @@ from kvjax.manager.inputs import StepFields, StepInputs
 from kvjax.pallas.checks import as_indices
 from kvjax.pallas.ragged import find_segments
 from kvjax.planning.buckets import Bucket
-from kvjax.pools.checks import STATIC, as_count, check_type
+from kvjax.planning.limits import check_int
+from kvjax.pools.checks import STATIC, check_type
 from kvjax.pools.sharding import PER_REPLICA, Placement, run_sharded
 
 jax.tree_util.register_dataclass(StepInputs, data_fields=["packed"], meta_fields=["bucket"])
@@ -89,7 +90,7 @@ def compute_position(
     prefix_lens = as_indices("extend_prefix_lens", extend_prefix_lens, (None,), low=0)
     lens = as_indices("extend_seq_lens", extend_seq_lens, prefix_lens.shape, low=0)
     least = int(lens.sum()) if isinstance(lens, np.ndarray) else 0
-    num_tokens = as_count("extend_seq_lens_sum", extend_seq_lens_sum, low=least)
+    num_tokens = check_int("extend_seq_lens_sum", extend_seq_lens_sum, least)
     if not len(lens):
         return jnp.zeros(num_tokens, jnp.int32), jnp.asarray(lens)
     with jax.named_scope("kvjax.compute_position"):

@@ -1,6 +1,5 @@
 """Argument checks that pools add to those of the kernels' front doors."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -15,12 +14,6 @@ STATIC = {"static": True}
 
 def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
-
-
-def as_count(name: str, value: Any, *, low: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < low:
-        raise InvalidArgumentError(f"{name} must be a Python int of at least {low}, not {value!r}.")
-    return int(value)
 
 
 def as_layer(layer: Any, start: int, end: int) -> Any:

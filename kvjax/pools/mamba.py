@@ -14,9 +14,10 @@ from jax.typing import ArrayLike
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas.checks import as_floats, as_indices
 from kvjax.planning.layers import RecurrentState, StateTensor
+from kvjax.planning.limits import check_int
 from kvjax.pools import codecs, storage
 from kvjax.pools.base import Pool, PoolOptions
-from kvjax.pools.checks import STATIC, as_count, check_type
+from kvjax.pools.checks import STATIC, check_type
 
 
 class LayerState(NamedTuple):
@@ -63,9 +64,9 @@ class MambaPool(Pool):
             tuple(StateTensor(tuple(shape), conv_dtype) for shape in conv_shapes),
             None if temporal_shape is None else StateTensor(tuple(temporal_shape), temporal_dtype),
         )
-        requests = as_count("spec_state_size", spec_state_size, low=0)
-        drafts = as_count("speculative_num_draft_tokens", speculative_num_draft_tokens, low=0)
-        total = as_count("size", size) + requests * drafts
+        requests = check_int("spec_state_size", spec_state_size, 0)
+        drafts = check_int("speculative_num_draft_tokens", speculative_num_draft_tokens, 0)
+        total = check_int("size", size, 1) + requests * drafts
         pool = cls._create(shape, total, page_size=1, dtype="bf16", layer_num=layer_num, **options)
         return dataclasses.replace(
             pool, spec_state_size=requests, speculative_num_draft_tokens=drafts
@@ -121,7 +122,7 @@ class MambaPool(Pool):
 
     def alloc(self, need_size: int, allocator: SlotAllocator) -> tuple[Self, np.ndarray | None]:
         """Take slots from a `TokenToKVPoolAllocator` and zero them. See `fork_from`."""
-        return self.fork_from(np.zeros(as_count("need_size", need_size, low=0), int), allocator)
+        return self.fork_from(np.zeros(check_int("need_size", need_size, 0), int), allocator)
 
     def fork_from(
         self, src_index: ArrayLike, allocator: SlotAllocator

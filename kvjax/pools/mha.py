@@ -13,9 +13,9 @@ from kvjax.pallas import RaggedBatch
 from kvjax.pallas.attention import check_queries
 from kvjax.pallas.checks import as_floats
 from kvjax.planning.layers import MHA
+from kvjax.planning.limits import check_int
 from kvjax.pools import rows
 from kvjax.pools.base import PoolOptions
-from kvjax.pools.checks import as_count
 from kvjax.pools.token_pool import TokenPool
 
 
@@ -70,7 +70,7 @@ class DoubleSparseTokenToKVPool(TokenPool):
         **options: Unpack[PoolOptions],
     ) -> Self:
         """A zeroed pool of `size` slots after the reserved page."""
-        channels = as_count("heavy_channel_num", heavy_channel_num)
+        channels = check_int("heavy_channel_num", heavy_channel_num, 1)
         shape = MHA(head_num, head_dim, head_dim if v_head_dim is None else v_head_dim, channels)
         return cls._create(
             shape, size, page_size=page_size, dtype=dtype, layer_num=layer_num, **options

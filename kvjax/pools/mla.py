@@ -14,9 +14,9 @@ from kvjax.pallas import RaggedBatch
 from kvjax.pallas.attention import check_queries
 from kvjax.pallas.checks import as_floats, as_indices
 from kvjax.planning.layers import MLA
+from kvjax.planning.limits import check_int
 from kvjax.pools import codecs, rows, storage
 from kvjax.pools.base import PoolOptions
-from kvjax.pools.checks import as_count
 from kvjax.pools.token_pool import TokenPool
 
 
@@ -100,7 +100,7 @@ class NSATokenToKVPool(LatentPool):
             packed_rows: in fp8_e4m3, keep a scale per 128 latent values and the rope in bf16.
             fp8_index: keep index keys in fp8 with a scale per 128 values, not unquantised.
         """
-        width = as_count("index_head_dim", index_head_dim)
+        width = check_int("index_head_dim", index_head_dim, 1)
         shape = MLA(kv_lora_rank, qk_rope_head_dim, width, 0, packed_rows, fp8_index)
         return cls._create(
             shape, size, page_size=page_size, dtype=dtype, layer_num=layer_num, **options
@@ -137,7 +137,7 @@ class NSATokenToKVPool(LatentPool):
         width, index = self._fp8_index_width(), self._index(layer_id)
         last = self.layout.num_pages - 1
         pages = as_indices("page_indices", page_indices, (None,), low=0, high=last)
-        if as_count("seq_len", seq_len, low=0) > len(pages) * self.page_size:
+        if check_int("seq_len", seq_len, 0) > len(pages) * self.page_size:
             raise InvalidArgumentError(f"{len(pages)} pages cannot hold seq_len={seq_len} tokens.")
         column, offset = np.divmod(np.arange(seq_len, dtype=np.int32), self.page_size)
         with jax.named_scope("kvjax.read"):

@@ -13,9 +13,9 @@ from jax.typing import ArrayLike
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import Backend, get_last_loc, write_cache_indices
 from kvjax.pallas.checks import as_indices
-from kvjax.planning.limits import MAX_INDEX
+from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.pools.base import Kernels
-from kvjax.pools.checks import STATIC, as_count, check_alive
+from kvjax.pools.checks import STATIC, check_alive
 from kvjax.pools.sharding import WHOLE, allocate
 
 
@@ -43,7 +43,7 @@ class ReqToTokenPool:
         interpret: bool = False,
     ) -> Self:
         """A zeroed table. No row is reserved."""
-        shape = as_count("size", size), as_count("max_context_len", max_context_len)
+        shape = check_int("size", size, 1), check_int("max_context_len", max_context_len, 1)
         if shape[0] * shape[1] > MAX_INDEX:
             raise InvalidArgumentError(
                 f"A table of {size:,} by {max_context_len:,} is past the limit of {MAX_INDEX:,} "

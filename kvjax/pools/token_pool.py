@@ -15,9 +15,10 @@ from kvjax.pallas.attention import check_batch, check_options, check_queries
 from kvjax.pallas.checks import as_floats, as_indices
 from kvjax.pallas.padding import pad_axis
 from kvjax.pallas.ragged import AttentionOptions
+from kvjax.planning.limits import check_int
 from kvjax.pools import decoded, rows, storage
 from kvjax.pools.base import Pool
-from kvjax.pools.checks import as_count, is_traced
+from kvjax.pools.checks import is_traced
 
 
 class TokenPool(Pool):
@@ -112,7 +113,7 @@ class TokenPool(Pool):
     ) -> Array:
         self._check_usable()
         pages, checked = self._layer_pages(self._index(layer_id)), check_options(q, **options)
-        batch, count = self._as_batch(batch, q, checked), decoded.TopK(as_count("top_k", top_k))
+        batch, count = self._as_batch(batch, q, checked), decoded.TopK(check_int("top_k", top_k, 1))
         if not len(q) or not len(batch.rows):
             return jnp.full((len(q), q.shape[1] if weights is None else 1, top_k), -1, jnp.int32)
         options = self.kernels.options

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.prefix.tokens import as_int
+from kvjax.planning.limits import check_int
 
 Label = str | bytes | int | None
 """A salt, an adapter id, a weight version or a digest. `"1"`, `b"1"` and `1` all differ."""
@@ -70,7 +70,7 @@ def namespace(salt: Label, adapter: Label, encoder: EncoderInput | None) -> byte
         return name
     if not isinstance(encoder, EncoderInput):
         raise InvalidArgumentError(f"encoder must be an EncoderInput, not {encoder!r}.")
-    num_tokens = as_int(encoder.num_tokens, "EncoderInput.num_tokens", 1)
+    num_tokens = check_int("EncoderInput.num_tokens", encoder.num_tokens, 1)
     return name + encode_label(num_tokens, "num_tokens") + _encode_digest(encoder.digest)
 
 
@@ -82,7 +82,7 @@ def check_content(content: Iterable[Content], start: int, end: int) -> list[Cont
     for item in content:
         if not isinstance(item, Content):
             raise InvalidArgumentError(f"content must hold Content, not {type(item).__name__}.")
-        first, last = as_int(item.start, "Content.start"), as_int(item.end, "Content.end")
+        first, last = check_int("Content.start", item.start), check_int("Content.end", item.end)
         if not start <= first < last <= end:
             raise InvalidArgumentError(
                 f"Content range [{first}, {last}) is empty or outside the tokens [{start}, {end})."

@@ -1,12 +1,12 @@
 """Draws the tree as text. Token ids, salts and digests are private, so none is shown."""
 
+from kvjax.planning.limits import check_int
 from kvjax.prefix.nodes import Node
 from kvjax.prefix.radix import RadixTree
-from kvjax.prefix.tokens import as_int
 
 
 def format_tree(tree: RadixTree, page_size: int, max_nodes: int) -> str:
-    max_nodes = as_int(max_nodes, "max_nodes", 1)
+    max_nodes = check_int("max_nodes", max_nodes, 1)
     lines: list[str] = []
     stack = [(root, f"namespace {i}", "") for i, root in enumerate(tree.roots.values())][::-1]
     while stack and len(lines) < max_nodes:

@@ -8,12 +8,13 @@ from kvjax.allocators.ledger import PageLedger
 from kvjax.allocators.slots import PagedTokenToKVPoolAllocator
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.layers import Retention
+from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.prefix.identity import Label, encode_label
 from kvjax.prefix.nodes import Node, PrefixKey, Track
 from kvjax.prefix.policies import DEFAULT_POLICY, make_policy
 from kvjax.prefix.printing import format_tree
 from kvjax.prefix.radix import RadixTree
-from kvjax.prefix.tokens import Ints, as_int, as_int32
+from kvjax.prefix.tokens import Ints, as_int32
 
 
 class Place(NamedTuple):
@@ -86,7 +87,7 @@ class RadixCache:
         if len(slots) != len(token_ids):
             raise InvalidArgumentError(f"Got {len(slots)} slots for {len(token_ids)} tokens.")
         priority, namespace = (
-            as_int(priority, "priority", None),
+            check_int("priority", priority, -MAX_INDEX, MAX_INDEX),
             encode_label(extra_key, "extra_key"),
         )
         root = tree.root(namespace)
@@ -119,7 +120,7 @@ class RadixCache:
 
     def evict(self, num_tokens: int) -> int:
         """Free up to `num_tokens` unlocked slots, rounded up to pages. Returns how many."""
-        tree, wanted = self._tree, -(-as_int(num_tokens, "num_tokens") // self._size)
+        tree, wanted = self._tree, -(-check_int("num_tokens", num_tokens) // self._size)
         before = tree.num_cached[0]
         while (left := wanted - before + tree.num_cached[0]) and (leaf := tree.leaves.first()):
             tree.drop_tail(leaf, left)

@@ -1,6 +1,5 @@
-"""Checks on the integers that callers pass in."""
+"""Checks on the lists of integers that callers pass in."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,16 +35,3 @@ def as_int32(values: Any, what: str) -> np.ndarray:
             f"{what} must not be negative or above {_MAX}; entry {index} is {values[index]}."
         )
     return values if is_int32 else values.astype(np.int32)
-
-
-def as_int(value: Any, what: str, minimum: int | None = 0) -> int:
-    """Return `value` as an `int` of at least `minimum`."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        number = None
-    if number is None or isinstance(value, bool):
-        raise InvalidArgumentError(f"{what} must be an integer, not {type(value).__name__}.")
-    if minimum is not None and number < minimum:
-        raise InvalidArgumentError(f"{what} must be at least {minimum}, not {number}.")
-    return number

@@ -15,8 +15,8 @@ from kvjax.manager import CacheManager, Sequence
 from kvjax.manager import handover as books
 from kvjax.manager.guard import Guard, exclusive
 from kvjax.planning.layout import PoolLayout
+from kvjax.planning.limits import check_int
 from kvjax.pools.storage import put_rows, take_rows
-from kvjax.prefix.tokens import as_int
 from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
 from kvjax.tiers.keys import binding, page_key
 from kvjax.tiers.page_format import padded, page_formats
@@ -77,7 +77,7 @@ class Handover:
         Raises:
             OutOfPagesError: Some group is short of `error.shortfall` pages.
         """
-        books.reserve(self._manager, seq, as_int(num_tokens, "num_tokens", 1))
+        books.reserve(self._manager, seq, check_int("num_tokens", num_tokens, 1))
 
     @exclusive
     def receive(self, cache: Cache, seq: Sequence, data: Bytes) -> Cache:
