@@ -1,7 +1,6 @@
 """What a caller asks of the engine, and what comes back."""
 
 import dataclasses
-import math
 import numbers
 import operator
 from typing import Literal
@@ -30,7 +29,7 @@ class Sampling:
 
     def __post_init__(self) -> None:
         ranges = [
-            ("max_new_tokens", numbers.Integral, 1, math.inf),
+            ("max_new_tokens", numbers.Integral, 1, 2**31 - 1),
             ("n", numbers.Integral, 1, MAX_SAMPLES),
             ("temperature", numbers.Real, 0, 1000),
             ("top_p", numbers.Real, 0, 1),
