@@ -1,19 +1,18 @@
 """Eviction policies: each ranks nodes, and the lowest rank goes first."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import xxhash
+from xxhash import xxh3_64_intdigest
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.prefix.nodes import Node, PrefixKey
 
 BLOCK_TOKENS = 512
-"""The history's resolution. Shorter prompts leave no trace in it."""
+"""The shortest prefix in the history. The others are 2, 4, 8, ... times as long."""
 MAX_USES = 3
-NOISE = 0.3
+NOISE = 0.15
 """Log odds below this do not count as evidence that used prefixes return more often."""
 
 
@@ -31,17 +30,17 @@ class Policy:
 class Adaptive(Policy):
     """LRU, where each earlier use, up to three, makes a prefix count as more recent.
 
-    Uses are remembered in a history of blocks that outlives eviction. If prefixes come back after
+    Uses are remembered in a history of prefixes that outlives eviction. If prefixes come back after
     `gap` on average, and those with earlier uses have `odds` times the odds of coming back, a use
     is worth `gap * ln(odds)` of age. Both are measured, so without such a pattern this is LRU.
     """
 
     def __init__(self, page_size: int, capacity_tokens: int) -> None:
-        super().__init__(lambda node: node.last_used + self.bonus * min(node.uses, MAX_USES))
+        super().__init__(self._rank)
         self.bonus = 0.0
         self._block_columns = max(1, BLOCK_TOKENS // page_size)
         self._generation_size = max(1 << 15, 4 * capacity_tokens // BLOCK_TOKENS)
-        # A block's hash maps to `8 * clock + uses`. The older half goes when the newer is full.
+        # A prefix's hash maps to `8 * clock + uses`. The older half goes when the newer is full.
         self._recent: dict[int, int] = {}
         self._older: dict[int, int] = {}
         self._arrivals = [1.0] * (MAX_USES + 3)
@@ -49,30 +48,39 @@ class Adaptive(Policy):
         self._gap = 0.0
         self._num_gaps = self._num_requests = 0
 
-    def observe(self, namespace: bytes, key: PrefixKey, matched_end: int, clock: int) -> float:
-        blocks, recent = self._block_hashes(namespace, key), self._recent
-        first_missed, stamp = matched_end // self._block_columns, 8 * clock + 1
-        num_seen = missed_uses = last = 0
-        for block in blocks:
-            if (entry := recent.get(block) or self._older.get(block)) is None:
-                break
-            last, uses = entry, entry & 7
-            self._arrivals[uses] += 1
-            recent[block] = stamp + min(uses, MAX_USES + 1)
-            if num_seen >= first_missed:
-                missed_uses += min(uses, MAX_USES)
-            num_seen += 1
-        recent.update(zip(blocks[num_seen:], itertools.repeat(stamp)))
-        self._arrivals[0] += len(blocks) - num_seen
-        self._learn(clock - last // 8 if 0 < last & 7 <= MAX_USES else None)
-        return missed_uses / (len(blocks) - first_missed) if missed_uses else 0
+    def _rank(self, node: Node) -> float:
+        return node.last_used + self.bonus * (node.uses if node.uses < MAX_USES else MAX_USES)
 
-    def _block_hashes(self, namespace: bytes, key: PrefixKey) -> list[int]:
-        """Chained over two tokens of each block, which is enough for a ranking."""
-        stride = self._block_columns * key.page_bytes // 8
-        words = key.data[: len(key.data) // 8 * 8].cast("Q")[stride - 1 :: stride].tolist()
-        chain = itertools.accumulate(words, initial=xxhash.xxh3_64_intdigest(namespace))
-        return list(map(hash, zip(chain, words, strict=False)))
+    def observe(self, namespace: bytes, key: PrefixKey, matched_end: int, clock: int) -> float:
+        """A prefix's uses stand for the columns from its last block to the next prefix's."""
+        block, recent, stamp = self._block_columns, self._recent, 8 * clock + 1
+        names = self._prefix_hashes(namespace, key)
+        num_seen = start = missed_uses = last = 0
+        for name in names:
+            if not (entry := recent.get(name) or self._older.get(name)):
+                break
+            last, uses, num_seen = entry, entry & 7, num_seen + 1
+            end = key.end if num_seen == len(names) else 2 * start + block
+            self._arrivals[uses] += (end - start) / block
+            recent[name] = stamp + (uses if uses <= MAX_USES else MAX_USES + 1)
+            if end > matched_end:
+                missed_uses += min(uses, MAX_USES) * (end - max(start, matched_end))
+            start = end
+        for name in names[num_seen:]:
+            recent[name] = stamp
+        if names:
+            self._arrivals[0] += (key.end - start) / block
+        self._learn(clock - last // 8 if 0 < last & 7 <= MAX_USES else None)
+        return missed_uses / (key.end - matched_end) if missed_uses else 0
+
+    def _prefix_hashes(self, namespace: bytes, key: PrefixKey) -> list[int]:
+        """Chained over the last few tokens of each prefix, which is enough for a ranking."""
+        names, name = [], xxh3_64_intdigest(namespace)
+        data, size = key.data, self._block_columns * key.page_bytes
+        while size <= len(data):
+            names.append(name := xxh3_64_intdigest(data[size - 64 : size], name))
+            size *= 2
+        return names
 
     def _learn(self, gap: int | None) -> None:
         """`gap` is the time since the request's prefix was last seen, unless that is a hot one."""
