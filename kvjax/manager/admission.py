@@ -30,13 +30,12 @@ class Admission:
             raise InvalidArgumentError("This model attends to an encoder: pass encoder=.")
         if encoder is not None and not self._has_encoder:
             raise InvalidArgumentError("This model has no cross attention, so it takes no encoder.")
-        identity = _PLAIN
-        if not (salt is adapter is encoder is None and type(priority) is int and priority == 0):
-            name = namespace(salt, adapter, encoder)
-            encoder_len = int(encoder.num_tokens) if encoder else 0
-            identity = Identity(
-                name, (), {}, encoder_len, check_int("priority", priority, -MAX_INDEX, MAX_INDEX)
-            )
+        is_plain = salt is adapter is encoder is None and type(priority) is int and priority == 0
+        if is_plain and type(content) is tuple and not content:
+            return _PLAIN
+        name = namespace(salt, adapter, encoder)
+        priority = check_int("priority", priority, -MAX_INDEX, MAX_INDEX)
+        identity = Identity(name, (), {}, int(encoder.num_tokens) if encoder else 0, priority)
         if identity.encoder_len > self.plan.max_encoder_len:
             raise InvalidArgumentError(
                 f"An encoder output of {identity.encoder_len} tokens exceeds the plan's "

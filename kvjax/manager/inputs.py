@@ -83,6 +83,7 @@ class StepInputs:
 
 
 class FieldMap(NamedTuple):
+    bucket: Bucket
     starts: StepFields
     shapes: StepFields
     size: int
@@ -110,4 +111,4 @@ def field_map(bucket: Bucket) -> FieldMap:
         encoder_writes=(seqs if bucket.has_encoder else 0,),
     )
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
-    return FieldMap(StepFields(0, *ends[:-1]), shapes, ends[-1])
+    return FieldMap(bucket, StepFields(0, *ends[:-1]), shapes, ends[-1])

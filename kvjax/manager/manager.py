@@ -14,11 +14,11 @@ from kvjax.manager.audit import audit
 from kvjax.manager.guard import Guard, exclusive
 from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.packing import BucketIndex, pack
-from kvjax.manager.reservation import Reservation, Solo
-from kvjax.manager.sequences import Sequence, SequenceTable, as_list, check_distinct
+from kvjax.manager.reservation import Reservation
+from kvjax.manager.sequences import ONE, Sequence, SequenceTable, as_list, check_distinct
 from kvjax.manager.settlement import settle
 from kvjax.manager.sharing import Sharing
-from kvjax.manager.solo import prepare_solo, settle_solo
+from kvjax.manager.shortcuts import Shortcuts
 from kvjax.manager.stats import Counters, Stats, snapshot
 from kvjax.manager.steps import Step
 from kvjax.manager.work import PerSequence, check_accepted, check_work
@@ -79,9 +79,10 @@ class CacheManager:
         self._open = OpenSteps(self._table)
         self._sharing = Sharing(plan, self._table, self._tree, self._open, reuse, interval)
         self._admission = Admission(plan)
-        self._buckets = BucketIndex(plan.buckets)
+        self._buckets = BucketIndex(plan)
         self._counters = Counters()
-        self._is_dense = [track.retention.kind for track in tracks] == ["full"]
+        is_dense = [track.retention.kind for track in tracks] == ["full"]
+        self._shortcuts = Shortcuts(self._sharing, self._buckets) if is_dense else None
         self._guard = Guard()
 
     @property
@@ -158,12 +159,12 @@ class CacheManager:
         if seqs:
             known = table.known[rows]
             longest = known.item(known.argmax())
-            if longest > self._plan.context_len or self._open.have_drafts():
+            if longest > self._plan.context_len or (self._open.steps and self._open.have_drafts()):
                 for seq in seqs:
                     self._check_room(seq, 1)
             table.grow(longest + 1)
-            table.tokens[rows, known] = ids
-            table.known[rows] = known + 1
+            table.flat_tokens[table.token_cells(rows, known)] = ids
+            table.known[rows] = known + ONE
 
     @exclusive
     def extend(self, seq: Sequence, token_ids: Ints, *, content: Iterable[Content] = ()) -> None:
@@ -286,9 +287,9 @@ class CacheManager:
         Raises:
             OutOfPagesError: Some group is short of `error.shortfall` pages.
         """
-        table = self._table
-        if self._is_dense and drafts is draft_parents is None and not self._open.steps:
-            step = prepare_solo(self._plan, self._sharing, self._buckets, seqs, num_tokens)
+        table, seqs = self._table, as_list(seqs)
+        if self._shortcuts and drafts is draft_parents is None and not self._open.steps:
+            step = self._shortcuts.prepare(seqs, num_tokens)
             if step is not None:
                 return self._open.add(step)
         members = table.members(seqs)
@@ -298,7 +299,7 @@ class CacheManager:
         may_share = self._buckets.has_shared_decode and work.num_tokens == len(members.seqs)
         shared_len = self._sharing.shared_len(members) if may_share else 0
         inputs, needs = pack(reservation, self._buckets, shared_len)
-        return self._open.add(Step(self._plan, table, inputs, needs, reservation))
+        return self._open.add(Step(self._buckets, table, inputs, needs, reservation))
 
     @exclusive
     def commit(self, step: Step, accepted: PerSequence | None = None) -> None:
@@ -309,8 +310,8 @@ class CacheManager:
                 draft indices. Their ids are appended if `prepare` was given them.
         """
         self._open.check_prepared(step)
-        if isinstance(step._booking, Solo) and accepted is None:
-            settle_solo(self._sharing, step._booking)
+        if accepted is None and not isinstance(step._booking, Reservation):
+            step._booking.settle()
         else:
             work = step._reservation.work
             settle(self._sharing, step._reservation, check_accepted(work, accepted))

@@ -43,7 +43,8 @@ class OpenSteps:
         found = self.find(seq)
         if found is not None:
             step, mask = found
-            step._reservation.undo(mask)
+            step._booking = step._reservation  # A shortcut commits all or none.
+            step._booking.undo(mask)
             if not step._reservation.live_mask().any():
                 self.steps.remove(step)
         return found is not None

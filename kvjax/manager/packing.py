@@ -1,20 +1,22 @@
 """Writes a reserved step into the smallest bucket that holds it."""
 
 import bisect
-from typing import NamedTuple
+import dataclasses
 
 import numpy as np
 
 from kvjax.manager.forward_mode import ForwardMode
-from kvjax.manager.inputs import StepFields, StepInputs, field_map
+from kvjax.manager.inputs import FieldMap, StepFields, StepInputs, field_map
 from kvjax.manager.reservation import Reservation
 from kvjax.manager.sequences import ENCODER_READY, SequenceTable
 from kvjax.manager.spans import Spans
 from kvjax.manager.work import Work
 from kvjax.planning.buckets import Bucket, BucketKind
+from kvjax.planning.plans import Plan
 
 
-class Needs(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Needs:
     """The room that a step takes up."""
 
     kind: BucketKind
@@ -35,27 +37,29 @@ _MAX_PADDING = 16
 
 
 class BucketIndex:
-    def __init__(self, buckets: tuple[Bucket, ...]) -> None:
-        self._by_kind = {kind: [b for b in buckets if b.kind == kind] for kind in _SERVED_BY}
-        self._sizes = {kind: [b.num_tokens for b in bs] for kind, bs in self._by_kind.items()}
-        self.has_shared_decode = bool(self._by_kind["shared_decode"])
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        by_kind = {kind: [b for b in plan.buckets if b.kind == kind] for kind in _SERVED_BY}
+        self._layouts = {kind: list(map(field_map, buckets)) for kind, buckets in by_kind.items()}
+        self._sizes = {kind: [b.num_tokens for b in buckets] for kind, buckets in by_kind.items()}
+        self.has_shared_decode = bool(by_kind["shared_decode"])
 
-    def choose(self, needs: Needs) -> Bucket:
+    def choose(self, needs: Needs) -> FieldMap:
         """The first bucket that fits. Token counts bound the sequences, copies and moves."""
-        kind, num_tokens, num_entries = needs
-        for candidate in _SERVED_BY[kind]:
-            buckets, sizes = self._by_kind[candidate], self._sizes[candidate]
-            for bucket in buckets[bisect.bisect_left(sizes, num_tokens) :]:
-                if bucket.num_entries >= num_entries:
+        num_tokens = needs.num_tokens
+        for kind in _SERVED_BY[needs.kind]:
+            for layout in self._layouts[kind][bisect.bisect_left(self._sizes[kind], num_tokens) :]:
+                bucket = layout.bucket
+                if bucket.num_entries >= needs.num_entries:
                     if bucket.num_copies or bucket.num_tokens <= _MAX_PADDING * num_tokens + 16:
-                        return bucket
+                        return layout
                     break
         raise AssertionError(f"No bucket holds {needs}")
 
     def choose_common(self, needs: list[Needs]) -> Bucket:
         kind = max((need.kind for need in needs), key=list(_SERVED_BY).index)
         num_tokens = max(need.num_tokens for need in needs)
-        return self.choose(Needs(kind, num_tokens, max(need.num_entries for need in needs)))
+        return self.choose(Needs(kind, num_tokens, max(need.num_entries for need in needs))).bucket
 
 
 def pack(
@@ -75,9 +79,8 @@ def pack(
         kind = "shared_decode" if shared_len else "decode"
     num_entries = max([spans.total for _, spans in changes], default=0)
     needs = Needs(kind, work.num_tokens, num_entries)
-    bucket = buckets.choose(needs)
+    bucket, at, _, total_size = buckets.choose(needs)
 
-    at, _, total_size = field_map(bucket)
     packed = np.zeros(total_size, np.int32)
     query_lens = work.ends - work.starts
     packed[:4] = size, work.num_tokens, shared_len, _mode(work, query_lens)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvjax.allocators.ledger import PageLedger
 from kvjax.errors import InvalidArgumentError, OutOfPagesError
-from kvjax.manager.sequences import ENCODER_ABSENT, ENCODER_HELD, Members, Sequence, SequenceTable
+from kvjax.manager.sequences import ENCODER_ABSENT, ENCODER_HELD, SequenceTable
 from kvjax.manager.spans import Spans
 from kvjax.manager.work import Work
 from kvjax.planning.plans import Plan
@@ -30,21 +30,6 @@ class StateSlots(NamedTuple):
     sources: np.ndarray  # [B]; 0 for a fresh state
     targets: np.ndarray  # [B]
     drafts: np.ndarray  # [B, D]; 0 where there is no draft
-
-
-class Solo(NamedTuple):
-    """The reservation of a step from `solo.py`, until something needs the general form."""
-
-    seq: Sequence
-    row: int
-    start: int
-    end: int
-    old_columns: int
-
-    def as_reservation(self, table: SequenceTable) -> "Reservation":
-        rows, starts, ends, old_columns = np.array(self[1:], np.intp)[:, None]
-        work = Work(Members([self.seq], rows), starts, ends, ends, self.end - self.start, None)
-        return Reservation(table, work, old_columns)
 
 
 class Reservation:

@@ -11,6 +11,8 @@ from kvjax.prefix.identity import Content
 from kvjax.prefix.nodes import Node, Track
 
 NEVER = np.iinfo(np.intp).max
+ONE = np.array(1, np.intp)
+"""NumPy adds this in half the time that it takes to add a Python integer."""
 ENCODER_ABSENT, ENCODER_HELD, ENCODER_READY = range(3)
 """A sequence's encoder pages are not there yet, there, or also in the device's table."""
 
@@ -148,15 +150,18 @@ class SequenceTable:
 
         self.seqs: list[Sequence | None] = [None] * num_rows
         self.free_rows = list(range(num_rows))[::-1]
+        self.indices = np.arange(num_rows)
         self.num_created = 0
         self.scalars = np.zeros((8 + len(tracks), num_rows), np.intp)
-        self.computed, self.known, self.reserved, self.synced = self.scalars[:4]
+        self.publish_at, self.last_index, self.encoder_len, self.known = self.scalars[:4]
+        # From here on they describe the row's pages, and are 0 if it has none.
+        self.computed, self.reserved, self.synced, self.encoder_status = self.scalars[4:8]
         """`synced` counts the leading columns that the device's tables are known to have."""
-        self.publish_at, self.last_index, self.encoder_len, self.encoder_status = self.scalars[4:8]
         self.first = {t: self.scalars[8 + t] for t in self.paged}
         self.state = {t: self.scalars[8 + t] for t in self.stateful}
         # These two grow with use: rows times the model's context can be far more than is needed.
         self.tokens = np.zeros((1, 0), np.int32)
+        self.flat_tokens, self._width = self.tokens.reshape(-1), np.array(0, np.intp)
         self.pages = {t: np.zeros((1, 0), np.intp) for t in self.tables}
         self.shared_tails: set[int] = set()
         """Rows whose next write may fall in a page that others have too."""
@@ -168,6 +173,10 @@ class SequenceTable:
 
     def token_ids(self, row: int) -> np.ndarray:
         return self.tokens[row, : self.known.item(row)]
+
+    def token_cells(self, rows: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Indices into `flat_tokens`, which NumPy reads and writes faster than two dimensions."""
+        return rows * self._width + positions
 
     def held(self, t: int, row: int) -> np.ndarray:
         """A view of the pages that the row holds in track `t`."""
@@ -190,21 +199,19 @@ class SequenceTable:
 
     def seat(self, seq: Sequence, tokens: np.ndarray) -> int:
         """Give the sequence a row with its tokens and no pages."""
-        self.grow(max(len(tokens), seq._identity.encoder_len) + 1, self.free_rows[-1] + 1)
+        known, encoder_len = len(tokens), seq._identity.encoder_len
+        self.grow((known if known > encoder_len else encoder_len) + 1, self.free_rows[-1] + 1)
         seq._row = row = self.free_rows.pop()
         self.seqs[row] = seq
         self.scalars[:, row] = 0
-        self.tokens[row, : len(tokens)] = tokens
-        self.known[row] = len(tokens)
-        self.encoder_len[row] = seq._identity.encoder_len
+        self.tokens[row, :known] = tokens
+        self.known[row], self.encoder_len[row] = known, encoder_len
         return row
 
     def drop_pages(self, row: int) -> None:
         for t, ledger in enumerate(self.ledgers):
             ledger.drop(self.held(t, row))
-        self.scalars[8:, row] = 0
-        self.computed[row] = self.reserved[row] = self.synced[row] = 0
-        self.encoder_status[row] = ENCODER_ABSENT
+        self.scalars[4:, row] = 0
         self.shared_tails.discard(row)
         self.moves.pop(row, None)
 
@@ -243,6 +250,7 @@ class SequenceTable:
             for t, old in self.pages.items():
                 pages[t][row, :used] = old[row, :used]
         self.tokens, self.pages = tokens, pages
+        self.flat_tokens, self._width = tokens.reshape(-1), np.array(width, np.intp)
 
     # Checks on what callers pass in.
 
@@ -259,11 +267,13 @@ class SequenceTable:
             raise SequenceError(f"{seq} was {seq.status}. {remedy}.")
         return seq._row
 
-    def members(self, seqs: Iterable[Sequence]) -> Members:
+    def members(self, seqs: list[Sequence]) -> Members:
         """Check a step's sequences. The answer is remembered, as a batch seldom changes."""
-        seqs = as_list(seqs)
-        if self._members is not None and _same(seqs, self._members.seqs):
-            return self._members
+        try:
+            if self._members is not None and seqs == self._members.seqs:
+                return self._members
+        except ValueError:  # An array in place of a sequence has no truth value.
+            pass
         rows = [seq._row if type(seq) is Sequence and seq._table is self else -1 for seq in seqs]
         if -1 in rows:
             self.check_running(seqs[rows.index(-1)])
@@ -284,10 +294,3 @@ def check_distinct(seqs: list[Sequence]) -> None:
     if len(seqs) > 1 and len(set(seqs)) < len(seqs):
         twice = next(seq for index, seq in enumerate(seqs) if seq in seqs[:index])
         raise SequenceError(f"{twice} is listed twice.")
-
-
-def _same(given: list[Sequence], known: list[Sequence]) -> bool:
-    try:
-        return given == known
-    except ValueError:  # An array in place of a sequence has no truth value.
-        return False

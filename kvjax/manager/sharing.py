@@ -61,7 +61,8 @@ class Sharing:
     def publishable(self, row: int) -> int:
         """How many of a row's tokens have both their KV in place and all of their key known."""
         table = self.table
-        length = min(table.computed.item(row), table.known.item(row) - self.pair_keys)
+        computed, keyed = table.computed.item(row), table.known.item(row) - self.pair_keys
+        length = computed if computed < keyed else keyed
         return min(length, int(table.moves[row].targets[0])) if row in table.moves else length
 
     # Reuse.
@@ -82,11 +83,12 @@ class Sharing:
             path += tree.walk(path[-1], key)
         matched = path[-1]
         if is_new_use:
-            tree.clock += 1
+            tree.clock, priority = tree.clock + 1, identity.priority
             seq._uses = tree.policy.observe(identity.namespace, key, matched.end, tree.clock)
             for node in path:
                 node.last_used, node.uses = tree.clock, node.uses + 1
-                node.priority = max(node.priority, identity.priority)
+                if node.priority < priority:
+                    node.priority = priority
         anchor = self._choose_anchor(seq, matched) if tree.lanes else matched
         tree.pin(anchor)
         if anchor is not matched:
@@ -94,7 +96,7 @@ class Sharing:
         seq._anchor = anchor
         self._hold_prefix(row, anchor, root)
         seq._num_cached = anchor.end * self.page_size
-        seq._num_matched = max(seq._num_matched, seq._num_cached)
+        seq._num_matched = matched.end * self.page_size
         self.expect_prefill(seq)
         if is_new_use and self.tiers is not None:
             self.tiers.attached(seq)
@@ -121,12 +123,11 @@ class Sharing:
         tree = self.tree
         end, culprit = reusable_end(tree, matched)
         anchor = tree.node_ending_at(matched, end)
-        seq._num_matched = matched.end * self.page_size
         if culprit is not None:
             seq._limited_by = tree.tracks[culprit].name
         if matched.children:
             matched.is_junction = True
-            seq._branch_at = seq._num_matched
+            seq._branch_at = matched.end * self.page_size
             keep(tree, matched)
         else:
             supersede(tree, anchor)
@@ -257,9 +258,9 @@ class Sharing:
     def _exchange(self, row: int, t: int, node: Node) -> None:
         """Give the node the row's pages that it lacks; swap the row's duplicates for its own."""
         table = self.table
-        mine = table.pages[t][row, max(table.first[t].item(row), node.start) : node.end]
-        theirs = node.pages[t]
-        if both := min(len(mine), len(theirs)):
+        first, theirs = table.first[t].item(row), node.pages[t]
+        mine = table.pages[t][row, first if first > node.start else node.start : node.end]
+        if both := len(theirs) and min(len(mine), len(theirs)):
             differs = np.flatnonzero(mine[-both:] != theirs[-both:]) - both
             if len(differs):
                 table.ledgers[t].hold(theirs[differs])
@@ -267,7 +268,7 @@ class Sharing:
                 mine[differs] = theirs[differs]
                 table.synced[row] = min(table.synced[row], node.end + differs[0])
         if len(mine) > both:
-            self.tree.add_pages(node, t, mine[: len(mine) - both].copy())
+            self.tree.add_pages(node, t, (mine[:-both] if both else mine).copy())
 
     # Letting go.
 

@@ -1,6 +1,7 @@
 """A prepared step, as the caller sees it."""
 
 from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 
@@ -8,11 +9,19 @@ from kvjax.errors import InvalidArgumentError, SequenceError
 from kvjax.manager.forward_mode import ForwardMode
 from kvjax.manager.inputs import StepInputs
 from kvjax.manager.packing import BucketIndex, Needs, repack
-from kvjax.manager.reservation import Reservation, Solo
+from kvjax.manager.reservation import Reservation
 from kvjax.manager.sequences import Sequence, SequenceTable
 from kvjax.manager.spans import Spans
 from kvjax.planning.buckets import Bucket
-from kvjax.planning.plans import Plan
+
+
+class Shortcut(Protocol):
+    """What a step from `shortcuts.py` has in place of a reservation."""
+
+    def as_reservation(self, table: SequenceTable) -> Reservation: ...
+
+    def settle(self) -> None:
+        """Commit the step, which must still have all of its sequences."""
 
 
 class Step:
@@ -22,25 +31,28 @@ class Step:
     padding, for engines with kernels of their own.
     """
 
-    __slots__ = ("_booking", "_needs", "_plan", "_status", "_table", "inputs")
+    __slots__ = ("_booking", "_buckets", "_general", "_needs", "_status", "_table", "inputs")
 
     def __init__(
         self,
-        plan: Plan,
+        buckets: BucketIndex,
         table: SequenceTable,
         inputs: StepInputs,
         needs: Needs,
-        booking: Reservation | Solo,
+        booking: Reservation | Shortcut,
     ) -> None:
         self.inputs = inputs
-        self._plan, self._table, self._needs, self._booking = plan, table, needs, booking
+        self._buckets, self._table, self._needs, self._booking = buckets, table, needs, booking
+        self._general: Reservation | None = None
         self._status = "prepared"
 
     @property
     def _reservation(self) -> Reservation:
-        if isinstance(self._booking, Solo):
-            self._booking = self._booking.as_reservation(self._table)
-        return self._booking
+        if isinstance(self._booking, Reservation):
+            return self._booking
+        if self._general is None:
+            self._general = self._booking.as_reservation(self._table)
+        return self._general
 
     @property
     def seqs(self) -> tuple[Sequence, ...]:
@@ -118,7 +130,7 @@ class Step:
                 "A step's pages can be read only until it is committed or cancelled, or one of "
                 "its sequences is released."
             )
-        names = {t: self._plan.groups[t].name for t in allowed}
+        names = {t: self._buckets.plan.groups[t].name for t in allowed}
         for t, name in names.items():
             if group in (t, name):
                 return t
@@ -136,8 +148,8 @@ def stack_inputs(steps: Iterable[Step]) -> StepInputs:
     steps = list(steps)
     if not steps or not all(isinstance(step, Step) for step in steps):
         raise InvalidArgumentError("stack_inputs takes one Step per replica; see prepare([], []).")
-    buckets = steps[0]._plan.buckets
-    if any(step._plan.buckets != buckets for step in steps):
+    buckets = steps[0]._buckets
+    if any(step._buckets.plan.buckets != buckets.plan.buckets for step in steps):
         raise InvalidArgumentError("The steps come from managers with different plans.")
-    bucket = BucketIndex(buckets).choose_common([step._needs for step in steps])
+    bucket = buckets.choose_common([step._needs for step in steps])
     return StepInputs(np.stack([repack(step.inputs, bucket) for step in steps]), bucket)

@@ -228,7 +228,7 @@ class Tiering:
     def _prefix(self, seq: Sequence) -> Prefix:
         identity, size = seq._identity, self.sharing.page_size
         key = self.sharing.key(seq, 0, (seq.num_tokens - 1) // size)
-        key = key._replace(data=memoryview(bytes(key.data)))  # A fetch outlasts this call.
+        key.data = memoryview(key.data.tobytes())  # A fetch outlasts this call.
         return Prefix(identity.namespace, key, -(-identity.encoder_len // size))
 
     def _load(self, seq: Sequence, request: _Request) -> None:

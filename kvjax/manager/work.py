@@ -53,7 +53,7 @@ def check_work(
             f"max_running_requests={plan.max_running_requests}."
         )
     starts = table.computed[rows]
-    if _all_ones(num_tokens, len(seqs)):
+    if all_ones(num_tokens, len(seqs)):
         bases, total = starts + 1, len(seqs)
     else:
         counts = _check_counts(num_tokens, len(seqs))
@@ -104,11 +104,11 @@ def check_accepted(work: Work, accepted: PerSequence | None) -> Accepted | None:
     return lens, paths
 
 
-def _all_ones(num_tokens: Any, num_seqs: int) -> bool:
+def all_ones(num_tokens: Any, num_seqs: int) -> bool:
     if type(num_tokens) is list:
-        # Counting alone would let True and 1.0 through.
+        # Counting alone would let lists of True, or with a 1.0, through.
         return num_tokens.count(1) == num_seqs == len(num_tokens) and (
-            set(map(type, num_tokens)) <= {int}
+            not num_seqs or type(num_tokens[0]) is type(sum(num_tokens)) is int
         )
     return type(num_tokens) is int and num_tokens == 1
 

@@ -11,28 +11,35 @@ def make_room(tree: RadixTree, ledger: PageLedger, count: int) -> None:
     Spare window pages and states go first, then the tails of leaves, and kept ones last: without
     them, the full-attention pages before them would be of no use.
     """
-    if count <= len(ledger.free):
+    if (shortfall := count - len(ledger.free)) <= 0:
         return
-    assert count <= ledger.num_available
-    lane, num_full = tree.lane_of.get(ledger), tree.num_full.get(ledger, 0)
-    in_use = []
+    num_full = tree.num_full[ledger]
+    if (lane := tree.lane_of.get(ledger)) is not None:
+        _evict_with_lane(tree, lane, count, num_full)
+        return
+    while shortfall > 0:
+        leaf = tree.leaves.first()
+        assert leaf is not None
+        tree.drop_tail(leaf, shortfall // num_full or 1)
+        shortfall = count - len(ledger.free)
+
+
+def _evict_with_lane(tree: RadixTree, lane: Lane, count: int, num_full: int) -> None:
+    ledger, in_use = lane.ledger, []
     while (shortfall := count - len(ledger.free)) > 0:
-        node = lane.queue.first() if lane else None
-        is_spare = lane is not None and node is not None and lane.queue.rank(node)[0] == SPARE
+        node = lane.queue.first()
+        is_spare = node is not None and lane.queue.rank(node)[0] == SPARE
         leaf = tree.leaves.first() if num_full and not is_spare else None
         if leaf is not None:
-            pages_per_column = num_full + (len(lane.tracks) if lane else 0)
-            tree.drop_tail(leaf, max(1, shortfall // pages_per_column))
+            tree.drop_tail(leaf, shortfall // (num_full + len(lane.tracks)) or 1)
             continue
-        assert lane is not None
         assert node is not None
         if is_spare or not _all_held(lane, node):
-            tree.drop_front(node, lane, max(1, shortfall // len(lane.tracks)))
+            tree.drop_front(node, lane, shortfall // len(lane.tracks) or 1)
         else:
             lane.queue.discard(node)
             in_use.append(node)
     for node in in_use:
-        assert lane is not None
         # Evicting these would have freed nothing. They count as just used.
         if node.pages and tree.has_pages(node, lane):
             node.last_used = tree.clock

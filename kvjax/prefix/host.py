@@ -1,6 +1,7 @@
 """Which host pages hold which columns of the tree, and which of them go first. Moves no bytes."""
 
 import abc
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -149,7 +150,7 @@ class HostIndex:
     def insert(self, prefix: Prefix, t: int, columns: np.ndarray, pages: np.ndarray) -> None:
         """Like `place`, for ascending columns of a prefix that the tree need not have."""
         is_encoder = self.tree.tracks[t].retention.kind == "encoder"
-        key = prefix.key._replace(end=0 if is_encoder else int(columns[-1]) + 1)
+        key = dataclasses.replace(prefix.key, end=0 if is_encoder else int(columns[-1]) + 1)
         path = self.cold.insert(prefix.namespace, key)
         for node in path:
             inside = (

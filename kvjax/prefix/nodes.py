@@ -5,7 +5,7 @@ Positions here are *columns*: indices of pages within a sequence.
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -91,7 +91,8 @@ class Track:
         return self.retention.first_needed(end * self.page_size) // self.page_size
 
 
-class PrefixKey(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class PrefixKey:
     """The columns `[start, end)` of a sequence, as bytes. It views the tokens: do not keep it."""
 
     data: memoryview
@@ -120,7 +121,7 @@ class PrefixKey(NamedTuple):
 
     def edge(self, column: int) -> bytes:
         offset = (column - self.start) * self.page_bytes
-        page = bytes(self.data[offset : offset + self.page_bytes])
+        page = self.data[offset : offset + self.page_bytes].tobytes()
         return page + self.marks.get(column, b"") if self.marks else page
 
     def run_end(self, column: int) -> int:
@@ -136,7 +137,8 @@ class PrefixKey(NamedTuple):
     def agrees_until(self, node: Node) -> int:
         """The first column, from the node's start on, that the key and the node do not share."""
         offset = (node.start - self.start) * self.page_bytes
-        end = min(node.end, self.run_end(node.start))
+        if (end := self.run_end(node.start)) > node.end:
+            end = node.end
         mine = self.data[offset : offset + (end - node.start) * self.page_bytes]
         if node.key.startswith(mine):
             return end

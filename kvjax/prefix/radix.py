@@ -203,10 +203,10 @@ class RadixTree:
         return any(len(node.pages[t]) for t in lane.tracks)
 
     def _forget(self, t: int, pages: np.ndarray) -> None:
-        if len(pages):
+        if count := len(pages):
             self.tracks[t].ledger.uncache(pages)
-            self.num_cached[t] -= len(pages)
-            self.num_evicted[t] += len(pages)
+            self.num_cached[t] -= count
+            self.num_evicted[t] += count
 
     # Pins and removal.
 
@@ -245,8 +245,8 @@ class RadixTree:
             lane.queue.discard(node)
         parent = node.parent
         del (parent.children if parent else self.roots)[node.edge]
-        if parent is not None:
-            parent.last_used = max(parent.last_used, node.last_used)
+        if parent is not None and parent.last_used < node.last_used:
+            parent.last_used = node.last_used
         # A stale heap entry may outlive the node, so leave it nothing large to keep alive.
         node.parent, node.key, node.pages = None, bytearray(), []
         self.num_nodes -= 1

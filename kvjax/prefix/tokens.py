@@ -21,6 +21,9 @@ def as_int32(values: Any, what: str) -> np.ndarray:
             values = np.asarray(values)
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"{what} must be a flat list of integers.") from error
+    is_plain = values.dtype is _INT32 and values.ndim == 1 and len(values) > 0
+    if is_plain and values.item(values.argmin()) >= 0:
+        return values
     if values.ndim != 1:
         found = "a single value" if values.ndim == 0 else f"shape {values.shape}"
         raise InvalidArgumentError(f"{what} must be a flat list of integers, not {found}.")
