@@ -1,5 +1,7 @@
 """Who keeps each page of an arena alive."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from kvjax.allocators.free_list import FreeList
@@ -79,6 +81,16 @@ class PageLedger:
             _, first, writers = np.unique(pages, return_index=True, return_counts=True)
             shared[first] = (holders[first] > writers) | cached[first]
         return shared
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that undoes any `drop` made from now on. This copies the books."""
+        free, holders, num_held = self.free.peek(), self.holders.copy(), self.num_held
+
+        def restore() -> None:
+            self.free.assign(free)
+            self.holders, self.num_held = holders, num_held
+
+        return restore
 
     def _give(self, pages: np.ndarray) -> None:
         self.free.give(pages)

@@ -1,5 +1,6 @@
 """The host half's one entry point."""
 
+import contextlib
 import logging
 from collections.abc import Iterable
 
@@ -32,6 +33,8 @@ from kvjax.prefix.radix import RadixTree
 from kvjax.prefix.tokens import Ints, as_int32
 
 logger = logging.getLogger("kvjax.manager")
+
+_NOTHING_TO_REPLACE = contextlib.nullcontext()
 
 
 class CacheManager:
@@ -294,8 +297,8 @@ class CacheManager:
                 return self._open.add(step)
         members = table.members(seqs)
         work = check_work(self._plan, table, members, num_tokens, drafts, draft_parents)
-        self._open.cancel_overlapping(members)
-        reservation = Reservation.take(self._plan, table, self._tree, work)
+        with self._open.replacing(members) if self._open.steps else _NOTHING_TO_REPLACE:
+            reservation = Reservation.take(self._plan, table, self._tree, work)
         may_share = self._buckets.has_shared_decode and work.num_tokens == len(members.seqs)
         shared_len = self._sharing.shared_len(members) if may_share else 0
         inputs, needs = pack(reservation, self._buckets, shared_len)

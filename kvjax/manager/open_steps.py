@@ -1,8 +1,11 @@
 """Steps that are prepared but not yet committed. A sequence is in at most one."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 
-from kvjax.errors import SequenceError
+from kvjax.errors import KVJaxError, SequenceError
 from kvjax.manager.sequences import Members, Sequence, SequenceTable
 from kvjax.manager.steps import Step
 
@@ -33,10 +36,22 @@ class OpenSteps:
         for step in list(self.steps):
             self.cancel(step)
 
-    def cancel_overlapping(self, members: Members) -> None:
-        for step in self.steps and list(self.steps):
+    @contextlib.contextmanager
+    def replacing(self, members: Members) -> Iterator[None]:
+        """Cancel the steps that have any of these sequences, unless their successor is refused."""
+        before, dropped = list(self.steps), []
+        for step in before:
             if _mask(step, members.rows).any():
+                dropped.append((step, step._reservation.checkpoint()))
                 self.cancel(step)
+        try:
+            yield
+        except KVJaxError:
+            for step, restore in reversed(dropped):
+                restore()
+                step._status = "prepared"
+            self.steps = before
+            raise
 
     def withdraw(self, seq: Sequence) -> bool:
         """Take a sequence out of its open step, if it has one. The others can still commit."""

@@ -1,6 +1,6 @@
 """The pages that a prepared step takes: all of them or none, and all returnable."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -155,6 +155,23 @@ class Reservation:
             for t in table.encoders:
                 table.ledgers[t].drop(table.pages[t][self._encoder_spans(writers).index])
             table.encoder_status[rows[writers]] = ENCODER_ABSENT
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Return a function that reverses a later `undo`, if nothing else has happened since."""
+        table, rows, live = self.table, self.work.members.rows, self.live
+        ledgers = [ledger.checkpoint() for ledger in dict.fromkeys(table.ledgers)]
+        scalars = table.scalars.copy()
+        places = {t: (rows[seqs], columns) for t, (seqs, columns, _) in self.copies.items()}
+        targets = {t: table.pages[t][index] for t, index in places.items()}
+
+        def restore() -> None:
+            self.live, table.scalars[:] = live, scalars
+            for t, index in places.items():
+                table.pages[t][index] = targets[t]
+            for restore_ledger in ledgers:
+                restore_ledger()
+
+        return restore
 
     def holdings(self) -> Iterator[tuple[int, np.ndarray]]:
         """The pages that the reservation holds, by track."""

@@ -256,3 +256,26 @@ def test_audit_names_the_owner(damage, message):
     damage(table.ledgers[0], table.held(0, 0)[:1])
     with pytest.raises(kvjax.AuditError, match=message):
         sim.manager.audit()
+
+
+@pytest.mark.parametrize("model", ["full", "full+recurrent", "mixed"])
+@pytest.mark.parametrize(
+    ("limits", "error"),
+    [({}, kvjax.OutOfPagesError), ({"max_step_tokens": 16}, kvjax.InvalidArgumentError)],
+)
+def test_a_refused_step_leaves_the_one_that_it_would_replace(model, limits, error):
+    sim = Simulation(tiny_plan(model, num_pages=64 if limits else 16, **limits))
+    parent = sim.admit([1] * 6)
+    sim.prefill(parent)
+    (child,) = sim.fork(parent, [2])
+    flight = sim.prepare([Job(child, 1)])
+    others = [sim.admit([i] * 60) for i in range(2, 3 if limits else 5)]
+    before = sim.manager.fingerprint()
+    with pytest.raises(error):
+        sim.manager.prepare([r.seq for r in (child, *others)], [1] + [60] * len(others))
+    assert sim.manager.fingerprint() == before
+    sim.check()
+    sim.run(flight)
+    sim.commit(flight)
+    assert child.seq.num_computed == 7
+    sim.check()

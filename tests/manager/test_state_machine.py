@@ -76,7 +76,8 @@ def run_mixed(num_seeds):
     seen = collections.Counter()
     for seed in range(num_seeds):
         rng = random.Random(seed)
-        sim = RandomOps(tiny_plan("mixed", num_draft_tokens=4), checkpoint_interval=4)
+        plan = tiny_plan("mixed", num_pages=(24, 8)[seed % 2], num_draft_tokens=4)
+        sim = RandomOps(plan, checkpoint_interval=4)
         for _ in range(400):
             sim.random_op(rng)
             sim.check()

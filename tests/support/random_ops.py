@@ -77,10 +77,10 @@ class RandomOps(Simulation):
             self.seen["hit"] += request.seq.num_cached > 0
             self.seen["short hit"] += request.seq.limited_by is not None
 
-    def random_jobs(self, rng):
+    def random_jobs(self, rng, first=()):
         requests = [r for r in self.idle() if len(r.values) < self.plan.context_len]
         requests = rng.sample(requests, rng.randint(min(1, len(requests)), len(requests)))
-        requests = requests[: self.plan.max_running_requests]
+        requests = [*first, *requests][: self.plan.max_running_requests]
         for request in requests:
             # An id arrives at most one step late.
             while request.known < len(request.values) or (
@@ -145,13 +145,17 @@ class RandomOps(Simulation):
         if not waiting:
             return
         flight = rng.choice(waiting)
-        self.flights.remove(flight)
         requests = [job.request for job in flight.jobs if not job.withdrawn]
         if requests and rng.random() < 0.5:
-            with contextlib.suppress(kvjax.OutOfPagesError):
-                self.prepare([Job(requests[0], 1)])
+            jobs, before = self.random_jobs(rng, requests[:1]), len(self.flights)
+            with self.may_refuse(kvjax.OutOfPagesError):
+                self.prepare(jobs)
+            if len(self.flights) == before:
+                self.seen["kept after a refusal"] += 1
+                return
         else:
             self.manager.cancel(flight.step)
+        self.flights.remove(flight)
         with pytest.raises(kvjax.SequenceError, match="cancelled"):
             self.manager.commit(flight.step)
         self.seen["dropped"] += 1
