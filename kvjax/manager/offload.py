@@ -15,6 +15,9 @@ from kvjax.prefix.hashes import encoder_digests
 from kvjax.prefix.host import HostIndex
 from kvjax.prefix.nodes import Node
 
+EARLY_COPY_BYTES = 32 << 20
+"""Once this much of a save is planned it is dispatched, and the rest is planned while it runs."""
+
 
 class _Save(NamedTuple):
     track: int
@@ -42,6 +45,10 @@ class Offloader:
         self.copier, self.agree, self.stats = copier, agree, stats
         self.remote: Remote | None = None
         self._saves: list[_Save] = []
+        self._num_dispatched, self._has_failed = 0, False
+        """How many of the saves are on their way already, and whether any of those failed."""
+        arena_bytes = [sum(plan.pools[p].page_bytes for p in arena.pools) for arena in plan.arenas]
+        self._page_bytes = [arena_bytes[group.arena] for group in plan.groups]
         tracks = index.tree.tracks
         due = {track.ledger: np.zeros(track.ledger.capacity + 1, np.bool_) for track in tracks}
         self._due = [due[track.ledger] for track in tracks]
@@ -79,7 +86,11 @@ class Offloader:
             ledger: min(ledger.num_available, remote.room_to_write(ledger) if remote else 1 << 62)
             for ledger in (self.index.queues if unsaved else ())
         }
+        num_bytes, next_dispatch = 0, EARLY_COPY_BYTES
         for node in list(unsaved):
+            if num_bytes >= next_dispatch:
+                self._dispatch([])
+                next_dispatch = 4 * num_bytes  # Seldom, as each dispatch ends in a padded batch.
             is_done = True
             for t, ledger in enumerate(self.index.ledgers):
                 offsets, pages = _only_on_device(node, t)
@@ -88,6 +99,7 @@ class Offloader:
                 count = min(len(pages), rooms[ledger])
                 self._save(node, t, offsets[:count], pages[:count])
                 rooms[ledger] -= count
+                num_bytes += count * self._page_bytes[t]
                 if remote is None:
                     self._due[t][pages] = False
                     self.stats.skipped_pages += len(pages) - count
@@ -136,14 +148,11 @@ class Offloader:
 
     def copy(self, loads: Sequence[Copy]) -> bool:
         """Carry out the planned saves, then `loads`. If a rank fails, none of it has happened."""
-        saves, self._saves = self._saves, []
-        if not saves and not loads:
+        if not self._saves and not loads:
             return True
-        offloads = [
-            Copy(self.plan.groups[save.track].arena, save.device_pages, save.host_pages)
-            for save in saves
-        ]
-        succeeded = self.copier(_by_arena(offloads), _by_arena(loads))
+        self._dispatch(loads)
+        saves, succeeded = self._saves, not self._has_failed
+        self._saves, self._num_dispatched, self._has_failed = [], 0, False
         if succeeded := bool(self.agree(np.array([succeeded], np.int32))[0]):
             self.stats.offloaded_pages += sum(len(save.host_pages) for save in saves)
             self.stats.loaded_pages += sum(len(load.host_pages) for load in loads)
@@ -157,6 +166,15 @@ class Offloader:
             self.index.ledgers[t].drop(host_pages)
         return succeeded
 
+    def _dispatch(self, loads: Sequence[Copy]) -> None:
+        offloads = [
+            Copy(self.plan.groups[save.track].arena, save.device_pages, save.host_pages)
+            for save in self._saves[self._num_dispatched :]
+        ]
+        self._num_dispatched = len(self._saves)
+        if offloads or loads:
+            self._has_failed |= not self.copier(_by_arena(offloads), _by_arena(loads))
+
     def _writer(self) -> Remote | None:
         return self.remote if self.remote is not None and self.remote.is_enabled else None
 
@@ -167,7 +185,7 @@ def _only_on_device(node: Node, t: int) -> tuple[np.ndarray, np.ndarray]:
     if node.parent is None:
         host = np.pad(host, (0, max(0, len(pages) - len(host))))[: len(pages)]
     first = len(host) - len(pages)
-    lacking = np.flatnonzero(host[first:] == 0)
+    lacking = (host[first:] == 0).nonzero()[0]
     return first + lacking, pages[lacking]
 
 

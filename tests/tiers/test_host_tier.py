@@ -200,6 +200,27 @@ def test_a_host_tier_hits_as_often_as_a_device_of_its_size():
     assert hit_tokens(20, 200) == pytest.approx(large, rel=0.03)
 
 
+@pytest.mark.parametrize("failing_part", [None, 0, 2])
+def test_a_large_save_starts_early_and_counts_whole_or_not_at_all(failing_part):
+    spec = kvjax.ModelSpec.dense(num_layers=32, num_kv_heads=8, head_dim=128, context_len=8192)
+    manager, parts = kvjax.CacheManager(kvjax.plan(spec, max_total_tokens=8192)), []
+
+    def copier(offloads, loads):
+        parts.append(offloads[0].device_pages)
+        return len(parts) - 1 != failing_part
+
+    tiering, seq = Tiering(manager, [512], copier=copier), manager.admit(range(4096))
+    for _ in range(8):
+        manager.commit(manager.prepare([seq], 512))
+    tiering.sync()
+    assert [len(pages) for pages in parts] == [32, 96, 128]
+    assert len(np.unique(np.concatenate(parts))) == 256
+    stats, saved = manager.stats().tiers, 256 if failing_part is None else 0
+    assert (stats.offloaded_pages, stats.host_used["full"]) == (saved, saved)
+    assert stats.copy_errors == (failing_part is not None)
+    manager.audit()
+
+
 def test_the_bookkeeping_needs_no_jax():
     code = (
         "import sys, kvjax.manager.tiering, kvjax.manager.handover; sys.exit('jax' in sys.modules)"

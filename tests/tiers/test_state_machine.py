@@ -17,6 +17,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from kvjax.manager import offload
 from kvjax.manager.tiering import Tiering
 from kvjax.prefix import cold
 from kvjax.prefix.hashes import node_digests
@@ -82,7 +83,8 @@ def run(sim, rng, num_ops):
 
 
 @pytest.mark.parametrize("model", MODELS)
-def test_state_machine(model):
+def test_state_machine(model, monkeypatch):
+    monkeypatch.setattr(offload, "EARLY_COPY_BYTES", 1)  # Even these small saves go in parts.
     run_state_machine_as_test(
         machine_for(model), settings=settings(max_examples=6, stateful_step_count=40)
     )
