@@ -82,7 +82,7 @@ class PageLedger:
             shared[first] = (holders[first] > writers) | cached[first]
         return shared
 
-    def checkpoint(self) -> Callable[[], None]:
+    def restore_point(self) -> Callable[[], None]:
         """Return a function that undoes any `drop` made from now on. This copies the books."""
         free, holders, num_held = self.free.peek(), self.holders.copy(), self.num_held
 

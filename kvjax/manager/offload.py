@@ -9,7 +9,7 @@ from kvjax.allocators.ledger import PageLedger
 from kvjax.manager.remote import Remote
 from kvjax.manager.sequences import ENCODER_ABSENT, SequenceTable
 from kvjax.manager.transfers import Agree, Copier, Copy, TierStats, WritePolicy
-from kvjax.planning.plans import Plan
+from kvjax.planning.plans import Plan, arena_page_bytes
 from kvjax.prefix.eviction import make_room
 from kvjax.prefix.hashes import encoder_digests
 from kvjax.prefix.host import HostIndex
@@ -47,8 +47,7 @@ class Offloader:
         self._saves: list[_Save] = []
         self._num_dispatched, self._has_failed = 0, False
         """How many of the saves are on their way already, and whether any of those failed."""
-        arena_bytes = [sum(plan.pools[p].page_bytes for p in arena.pools) for arena in plan.arenas]
-        self._page_bytes = [arena_bytes[group.arena] for group in plan.groups]
+        self._page_bytes = [arena_page_bytes(plan, group.arena) for group in plan.groups]
         tracks = index.tree.tracks
         due = {track.ledger: np.zeros(track.ledger.capacity + 1, np.bool_) for track in tracks}
         self._due = [due[track.ledger] for track in tracks]

@@ -42,7 +42,7 @@ class OpenSteps:
         before, dropped = list(self.steps), []
         for step in before:
             if _mask(step, members.rows).any():
-                dropped.append((step, step._reservation.checkpoint()))
+                dropped.append((step, step._reservation.restore_point()))
                 self.cancel(step)
         try:
             yield

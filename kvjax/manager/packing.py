@@ -142,7 +142,7 @@ def _table_changes(reservation: Reservation) -> list[tuple[np.ndarray, Spans]]:
 def _token_ids(table: SequenceTable, work: Work) -> np.ndarray:
     rows, drafts = work.members.rows, work.drafts
     if work.num_tokens == len(rows):
-        ids = table.tokens[rows, work.starts]
+        ids = table.flat_tokens[table.token_cells(rows, work.starts)]
     else:
         ids = table.tokens[Spans(rows, work.starts, work.ends).index]
     late = work.bases > table.known[rows]

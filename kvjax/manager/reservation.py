@@ -156,10 +156,10 @@ class Reservation:
                 table.ledgers[t].drop(table.pages[t][self._encoder_spans(writers).index])
             table.encoder_status[rows[writers]] = ENCODER_ABSENT
 
-    def checkpoint(self) -> Callable[[], None]:
+    def restore_point(self) -> Callable[[], None]:
         """Return a function that reverses a later `undo`, if nothing else has happened since."""
         table, rows, live = self.table, self.work.members.rows, self.live
-        ledgers = [ledger.checkpoint() for ledger in dict.fromkeys(table.ledgers)]
+        ledgers = [ledger.restore_point() for ledger in dict.fromkeys(table.ledgers)]
         scalars = table.scalars.copy()
         places = {t: (rows[seqs], columns) for t, (seqs, columns, _) in self.copies.items()}
         targets = {t: table.pages[t][index] for t, index in places.items()}

@@ -12,7 +12,7 @@ from kvjax.manager.work import Accepted
 def settle(sharing: Sharing, reservation: Reservation, accepted: Accepted | None) -> None:
     """Advance the step's live sequences, publish those that are due, and give back the rest."""
     table, work = reservation.table, reservation.work
-    rows, index = work.members.rows, np.arange(len(work.starts))
+    rows, index = work.members.rows, table.indices[: len(work.starts)]
     lengths = work.ends if accepted is None else work.bases + accepted[0]
     columns = reservation.columns
     if reservation.live is not None:

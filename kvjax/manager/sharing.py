@@ -83,12 +83,12 @@ class Sharing:
             path += tree.walk(path[-1], key)
         matched = path[-1]
         if is_new_use:
-            tree.clock, priority = tree.clock + 1, identity.priority
+            tree.clock += 1
             seq._uses = tree.policy.observe(identity.namespace, key, matched.end, tree.clock)
             for node in path:
                 node.last_used, node.uses = tree.clock, node.uses + 1
-                if node.priority < priority:
-                    node.priority = priority
+                if node.priority < identity.priority:
+                    node.priority = identity.priority
         anchor = self._choose_anchor(seq, matched) if tree.lanes else matched
         tree.pin(anchor)
         if anchor is not matched:

@@ -158,3 +158,8 @@ class Plan:
             owner=(self.page_size, *self.table_shape, *(arena.num_pages for arena in self.arenas)),
         )
         return list_buckets(limits)
+
+
+def arena_page_bytes(plan: Plan, arena: int) -> int:
+    """One page of an arena on one device, over all of its pools."""
+    return sum(plan.pools[pool].page_bytes for pool in plan.arenas[arena].pools)

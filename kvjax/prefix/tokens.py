@@ -31,10 +31,9 @@ def as_int32(values: Any, what: str) -> np.ndarray:
         return values.astype(np.int32)
     if values.dtype.kind not in "iu":
         raise InvalidArgumentError(f"{what} must be integers below 2**31, not {values.dtype}.")
-    is_int32 = values.dtype == _INT32
-    if values.item(values.argmin()) < 0 or (not is_int32 and int(values.max()) > _MAX):
+    if values.item(values.argmin()) < 0 or int(values.max()) > _MAX:
         index = int(np.argmax((values < 0) | (values.astype(np.float64) > _MAX)))
         raise InvalidArgumentError(
             f"{what} must not be negative or above {_MAX}; entry {index} is {values[index]}."
         )
-    return values if is_int32 else values.astype(np.int32)
+    return values.astype(np.int32, copy=False)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.planning.plans import Plan
+from kvjax.planning.plans import Plan, arena_page_bytes
 from kvjax.tiers.device_pages import DevicePages, Part
 from kvjax.tiers.host_pages import Piece
 from kvjax.tiers.storage import Bytes
@@ -41,7 +41,7 @@ class PageFormat:
             )
         ]
         # From the plan alone, so that every rank cuts a transfer into the same batches.
-        device_bytes = sum(plan.pools[pool].page_bytes for pool in plan.arenas[arena].pools)
+        device_bytes = arena_page_bytes(plan, arena)
         most = min(_BATCH_BYTES // max(1, device_bytes), _BATCH_PAGES, plan.arenas[arena].num_pages)
         largest = 1 << max(0, most.bit_length() - 1)
         self.batch_sizes = sorted({max(1, largest >> shift) for shift in (0, 3, 6)})
