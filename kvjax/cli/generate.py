@@ -82,7 +82,13 @@ def generate(
 ) -> None:
     """Generate text with a Llama, Mistral, Qwen2 or Qwen3 model."""
     console = Console(stderr=True, markup=False, highlight=False)
-    from kvjax import engine as lib  # Not at the top, so that the other commands need no JAX.
+    try:
+        from kvjax import engine as lib  # Not at the top, so that the other commands need no JAX.
+    except ImportError as error:
+        raise kvjax.UnsupportedError(
+            f"The engine needs a Flax and a JAX that work together: {error}. "
+            "Upgrade Flax, or install kvjax again to get a JAX that it accepts."
+        ) from error
 
     sampling = lib.Sampling(
         max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, n=samples, seed=seed

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -143,3 +144,18 @@ def test_a_device_that_is_out_of_memory_gives_one_line(folder, capsys, monkeypat
     assert main(["generate", "--model", str(folder), "--prompt", "w5"]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "Lower --memory" in line
+
+
+def test_a_flax_that_does_not_fit_jax_gives_one_line(folder, tmp_path):
+    (tmp_path / "flax.py").write_text("from jax import a_removed_name")
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    result = subprocess.run(
+        [sys.executable, "-m", "kvjax", "generate", "--model", folder],
+        env=os.environ | {"PYTHONPATH": path},
+        capture_output=True,
+        text=True,
+    )
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1
+    assert "Upgrade Flax" in line
+    assert "a_removed_name" in line
