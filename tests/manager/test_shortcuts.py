@@ -67,3 +67,20 @@ def test_a_long_decode_over_a_shared_prefix_gives_the_same_steps(is_late):
         ("_Decode", "shared_decode")
     }
     assert [step[1:] for step in runs[0]] == [step[1:] for step in runs[1]]
+
+
+def test_the_shortcut_for_one_sequence_packs_what_the_general_path_does():
+    packed = []
+    for has_shortcuts, path in ((True, "_Prefill"), (False, "Reservation")):
+        manager = kvjax.CacheManager(tiny_plan())
+        steps = record_steps(manager, has_shortcuts)
+        for prompt in ([1] * 9, [1] * 8 + [2] * 13):
+            seq = manager.admit(prompt)
+            for count in (2, seq.num_tokens - seq.num_cached - 2):
+                step = manager.prepare([seq], [count])
+                packed.append((step.bucket, step.inputs.packed.tolist(), step.slots().tolist()))
+                manager.cancel(step)
+                manager.commit(manager.prepare([seq], [count]))
+        packed.append(manager.fingerprint())
+        assert {step[0] for step in steps} == {path}
+    assert packed[:5] == packed[5:]

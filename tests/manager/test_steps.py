@@ -40,21 +40,6 @@ def test_modes():
     assert [mode.name for mode in modes] == ["IDLE", "EXTEND", "DECODE", "TARGET_VERIFY"]
 
 
-def test_the_shortcut_for_one_sequence_packs_what_the_general_path_does():
-    packed = []
-    for wrap in (list, tuple):
-        manager = kvjax.CacheManager(tiny_plan())
-        for prompt in ([1] * 9, [1] * 8 + [2] * 13):
-            seq = manager.admit(prompt)
-            for count in (2, seq.num_tokens - seq.num_cached - 2):
-                step = manager.prepare(wrap([seq]), [count])
-                packed.append((step.bucket, step.inputs.packed.tolist(), step.slots().tolist()))
-                manager.cancel(step)
-                manager.commit(manager.prepare(wrap([seq]), [count]))
-        packed.append(manager.fingerprint())
-    assert packed[:5] == packed[5:]
-
-
 def test_a_decode_step_uploads_only_new_pages():
     sim = Simulation(tiny_plan())
     request = sim.admit(list(range(30)))
