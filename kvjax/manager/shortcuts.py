@@ -13,7 +13,7 @@ from kvjax.manager.forward_mode import ForwardMode
 from kvjax.manager.inputs import StepInputs
 from kvjax.manager.packing import BucketIndex, Needs
 from kvjax.manager.reservation import Reservation
-from kvjax.manager.sequences import ONE, Members, Sequence, SequenceTable
+from kvjax.manager.sequences import ONE, Members, Sequence
 from kvjax.manager.sharing import Sharing
 from kvjax.manager.steps import Step
 from kvjax.manager.work import Work, all_ones
@@ -31,11 +31,11 @@ class _Prefill:
     end: int
     old_columns: int
 
-    def as_reservation(self, table: SequenceTable) -> Reservation:
+    def as_reservation(self) -> Reservation:
         numbers = [self.row, self.start, self.end, self.old_columns]
         rows, starts, ends, old_columns = np.array(numbers, np.intp)[:, None]
         work = Work(Members([self.seq], rows), starts, ends, ends, self.end - self.start, None)
-        return Reservation(table, work, old_columns)
+        return Reservation(self.sharing.table, work, old_columns)
 
     def settle(self) -> None:
         table, row, end = self.sharing.table, self.row, self.end
@@ -54,9 +54,9 @@ class _Decode:
     old_columns: np.ndarray
     columns: np.ndarray
 
-    def as_reservation(self, table: SequenceTable) -> Reservation:
+    def as_reservation(self) -> Reservation:
         work = Work(self.members, self.starts, self.ends, self.ends, len(self.ends), None)
-        return Reservation(table, work, self.old_columns)
+        return Reservation(self.sharing.table, work, self.old_columns)
 
     def settle(self) -> None:
         table, (seqs, rows) = self.sharing.table, self.members

@@ -13,12 +13,13 @@ from kvjax.manager.reservation import Reservation
 from kvjax.manager.sequences import Sequence, SequenceTable
 from kvjax.manager.spans import Spans
 from kvjax.planning.buckets import Bucket
+from kvjax.planning.plans import Plan
 
 
 class Shortcut(Protocol):
     """What a step from `shortcuts.py` has in place of a reservation."""
 
-    def as_reservation(self, table: SequenceTable) -> Reservation: ...
+    def as_reservation(self) -> Reservation: ...
 
     def settle(self) -> None:
         """Commit the step, which must still have all of its sequences."""
@@ -47,11 +48,15 @@ class Step:
         self._status = "prepared"
 
     @property
+    def _plan(self) -> Plan:
+        return self._buckets.plan
+
+    @property
     def _reservation(self) -> Reservation:
         if isinstance(self._booking, Reservation):
             return self._booking
         if self._general is None:
-            self._general = self._booking.as_reservation(self._table)
+            self._general = self._booking.as_reservation()
         return self._general
 
     @property
@@ -130,7 +135,7 @@ class Step:
                 "A step's pages can be read only until it is committed or cancelled, or one of "
                 "its sequences is released."
             )
-        names = {t: self._buckets.plan.groups[t].name for t in allowed}
+        names = {t: self._plan.groups[t].name for t in allowed}
         for t, name in names.items():
             if group in (t, name):
                 return t
@@ -149,7 +154,7 @@ def stack_inputs(steps: Iterable[Step]) -> StepInputs:
     if not steps or not all(isinstance(step, Step) for step in steps):
         raise InvalidArgumentError("stack_inputs takes one Step per replica; see prepare([], []).")
     buckets = steps[0]._buckets
-    if any(step._buckets.plan.buckets != buckets.plan.buckets for step in steps):
+    if any(step._plan.buckets != buckets.plan.buckets for step in steps):
         raise InvalidArgumentError("The steps come from managers with different plans.")
     bucket = buckets.choose_common([step._needs for step in steps])
     return StepInputs(np.stack([repack(step.inputs, bucket) for step in steps]), bucket)

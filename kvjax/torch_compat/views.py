@@ -55,7 +55,7 @@ class TorchKVCache:
         """
         check_type("step", step, Step, "CacheManager.prepare")
         self._memory.check()
-        if (plan := step._buckets.plan) is not self._plan and plan != self._plan:
+        if step._plan is not self._plan and step._plan != self._plan:
             raise InvalidArgumentError(
                 "This step was prepared for another plan. Create the cache and the manager from "
                 "the same one."
