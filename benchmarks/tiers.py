@@ -29,7 +29,7 @@ from kvjax.tiers import DirectoryStorage
 FULL = LLAMA_8B | {"max_position_embeddings": 32768}
 TINY = FULL | {"vocab_size": 512, "hidden_size": 256, "intermediate_size": 64}
 TINY |= {"num_hidden_layers": 2}
-REPEATS = 5
+REPEATS = 15
 rng = np.random.default_rng(0)
 
 

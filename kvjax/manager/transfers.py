@@ -37,10 +37,11 @@ class Call(Protocol):
     def poll(self) -> Outcome | None:
         """The outcome, or None while the call runs. It must end at some point, and never raise.
 
-        Fetched pages reach the host pool in this method, and at no other time.
+        Once there is an outcome, the call leaves its host pages alone.
         """
 
-    def cancel(self) -> None: ...
+    def cancel(self) -> None:
+        """From now on, the call leaves its host pages alone."""
 
 
 class Store(Protocol):

@@ -20,6 +20,9 @@ from kvjax.pools.checks import check_alive, check_type, is_traced
 from kvjax.pools.sharding import num_shards
 from kvjax.tiers.host_pages import Block, on_device
 
+Local = dict[tuple[int, int], dict[jax.Device, jax.Array]]
+"""By pool and buffer: the array that each of this process's devices holds."""
+
 
 class Part(NamedTuple):
     """One device's share of one buffer. A page of an arena is a piece of each of its parts."""
@@ -102,7 +105,7 @@ class CachePages:
         return self._parts[arena]
 
     def gather(self, cache: KVCache, arena: int, pages: np.ndarray) -> Sequence[Block]:
-        parts, local = self._parts[arena], self._local(cache, arena)
+        parts, local = self._parts[arena], self.split(cache, arena)
         blocks: dict[Part, Block] = {}
         for device in dict.fromkeys(part.device for part in parts):
             own = [part for part in parts if part.device == device]
@@ -114,7 +117,7 @@ class CachePages:
         self, cache: KVCache, arena: int, pages: np.ndarray, blocks: Sequence[Block]
     ) -> KVCache:
         by_part = {part[:3]: block for part, block in zip(self._parts[arena], blocks, strict=True)}
-        buffers, local = self._buffers[arena], self._local(cache, arena)
+        buffers, local = self._buffers[arena], self.split(cache, arena)
         # Whatever can run out of memory comes before the first donation.
         placed = {
             device: [on_device(by_part[*b, self._shards[b][device]], device) for b in buffers]
@@ -126,6 +129,17 @@ class CachePages:
                 buffers, _scatter(arrays, pages, new, self._num_pages(arena)), strict=True
             ):
                 local[b][device] = array
+        return self.assemble(cache, arena, local)
+
+    def has_replicas(self, arena: int) -> bool:
+        """Whether a write must reach devices besides those of the parts."""
+        return sum(len(self._shards[b]) for b in self._buffers[arena]) > len(self._parts[arena])
+
+    def split(self, cache: KVCache, arena: int) -> Local:
+        return {(p, b): _by_device(cache.pools[p].buffers[b]) for p, b in self._buffers[arena]}
+
+    def assemble(self, cache: KVCache, arena: int, local: Local) -> KVCache:
+        """The reverse of `split`, after some of its arrays were replaced."""
         pools = list(cache.pools)
         for p in self._plan.arenas[arena].pools:
             joined = (_join(old, local[p, b]) for b, old in enumerate(pools[p].buffers))
@@ -139,9 +153,6 @@ class CachePages:
 
     def _num_pages(self, arena: int) -> int:
         return self._plan.arenas[arena].num_pages
-
-    def _local(self, cache: KVCache, arena: int) -> dict[tuple[int, int], dict[Any, jax.Array]]:
-        return {(p, b): _by_device(cache.pools[p].buffers[b]) for p, b in self._buffers[arena]}
 
     def _locate(self, array: jax.Array, p: int, b: int, replica: int) -> dict[jax.Device, int]:
         """The shard that each of this process's devices holds of `replica`."""

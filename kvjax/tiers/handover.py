@@ -103,7 +103,7 @@ class Handover:
                 for span, size in page_format.batches(len(pages)):
                     blocks = page_format.new_blocks(size)
                     for row, payload in enumerate(wanted[span]):
-                        page_format.unpack(payload, blocks, row)
+                        page_format.unpack(payload, [block[row] for block in blocks])
                     cache = self._device.scatter(cache, arena, padded(pages[span], size), blocks)
         books.accept(self._manager, seq)
         return cache

@@ -1,5 +1,6 @@
 """The host tier's memory, and the batched copies between it and the device."""
 
+import itertools
 import logging
 import math
 import numbers
@@ -13,10 +14,10 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.manager.transfers import Agree, Copy
 from kvjax.planning.plans import Plan
 from kvjax.planning.sizes import format_bytes, parse_bytes
-from kvjax.tiers.device_pages import DevicePages
-from kvjax.tiers.host_pages import SplitPages
+from kvjax.tiers.device_pages import CachePages, DevicePages
 from kvjax.tiers.page_format import PageFormat, padded
 from kvjax.tiers.ram import available_ram
+from kvjax.tiers.split_pages import SplitPages
 
 logger = logging.getLogger("kvjax.tiers")
 
@@ -80,18 +81,22 @@ class HostPool:
             raise InvalidArgumentError(
                 f"The host tier cannot be allocated; lower host_memory or host_ratio. {error}"
             ) from error
+        self._is_direct = [
+            bool(host.mapped) and isinstance(device, CachePages) and not device.has_replicas(arena)
+            for arena, host in enumerate(self.arenas)
+        ]
 
     def free(self) -> None:
         self.arenas = []
 
     def copy(self, offloads: Sequence[Copy], loads: Sequence[Copy]) -> bool:
         try:
-            for arena, device_pages, host_pages in offloads:
-                for span, size in self.formats[arena].batches(len(host_pages)):
-                    self._offload(arena, padded(device_pages[span], size), host_pages[span])
-            for arena, device_pages, host_pages in loads:
-                for span, size in self.formats[arena].batches(len(host_pages)):
-                    self._load(arena, padded(device_pages[span], size), host_pages[span])
+            for move, copies in ((self._offload, offloads), (self._load, loads)):
+                for arena, pages, host_pages in copies:
+                    for span, size in self.formats[arena].batches(
+                        len(pages), self._is_direct[arena]
+                    ):
+                        move(arena, padded(pages[span], size), padded(host_pages[span], size))
         except Exception as error:
             logger.warning("A copy between the device and the host failed: %s", error)
             return False
@@ -99,20 +104,38 @@ class HostPool:
 
     def warm_up(self, with_storage: bool) -> None:
         """Run each size of batch on nothing but padding."""
-        none = np.zeros(0, np.int32)
-        for arena, page_format in enumerate(self.formats):
-            for size in page_format.batch_sizes:
-                self._offload(arena, padded(none, size), none)
-                self._load(arena, padded(none, size), none)
-                if with_storage:
-                    host, pages = self.arenas[arena], padded(none, size)
-                    host.put(pages, host.stage([np.asarray(b) for b in host.snapshot(pages)]))
+        for arena, each in enumerate(self.formats):
+            for size in each.direct_sizes if self._is_direct[arena] else each.batch_sizes:
+                padding = np.zeros(size, np.int32)
+                self._offload(arena, padding, padding)
+                self._load(arena, padding, padding)
+            for size, to_fill in itertools.product(each.batch_sizes * with_storage, (False, True)):
+                access = self.arenas[arena].access(np.zeros(size, np.int32), to_fill=to_fill)
+                access.wait()
+                access.stage()
+                access.land()
 
-    def _offload(self, arena: int, device_pages: np.ndarray, host_pages: np.ndarray) -> None:
-        # Each block is a new array, so the next step may donate the cache at once.
-        blocks = self.device.gather(self.cache, arena, device_pages)
-        self.arenas[arena].put(padded(host_pages, len(device_pages)), blocks)
+    def _offload(self, arena: int, pages: np.ndarray, host_pages: np.ndarray) -> None:
+        # The device runs this before the next step, which may therefore donate the cache at once.
+        if not self._is_direct[arena]:
+            self.arenas[arena].put(host_pages, self.device.gather(self.cache, arena, pages))
+            return
+        assert isinstance(self.device, CachePages)
+        local, parts = self.device.split(self.cache, arena), self.formats[arena].parts
+        for share, own in self.arenas[arena].mapped:
+            share.offload([local[parts[i][:2]][parts[i].device] for i in own], pages, host_pages)
 
-    def _load(self, arena: int, device_pages: np.ndarray, host_pages: np.ndarray) -> None:
-        blocks = self.arenas[arena].get(padded(host_pages, len(device_pages)))
-        self.cache = self.device.scatter(self.cache, arena, device_pages, blocks)
+    def _load(self, arena: int, pages: np.ndarray, host_pages: np.ndarray) -> None:
+        if not self._is_direct[arena]:
+            blocks = self.arenas[arena].get(host_pages)
+            self.cache = self.device.scatter(self.cache, arena, pages, blocks)
+            return
+        assert isinstance(self.device, CachePages)
+        local, parts = self.device.split(self.cache, arena), self.formats[arena].parts
+        try:
+            for share, own in self.arenas[arena].mapped:
+                buffers = [local[parts[i][:2]][parts[i].device] for i in own]
+                for i, buffer in zip(own, share.load(buffers, pages, host_pages), strict=True):
+                    local[parts[i][:2]][parts[i].device] = buffer
+        finally:  # If one device fails, those before it have already donated their buffers.
+            self.cache = self.device.assemble(self.cache, arena, local)

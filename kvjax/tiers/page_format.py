@@ -7,12 +7,13 @@ import numpy as np
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.plans import Plan, arena_page_bytes
 from kvjax.tiers.device_pages import DevicePages, Part
-from kvjax.tiers.host_pages import Piece
-from kvjax.tiers.storage import Bytes
-from kvjax.tiers.values import MAX_PAYLOAD_BYTES, decode_value, encode_value
+from kvjax.tiers.host_pages import MAX_COPY_PAGES, Piece
+from kvjax.tiers.values import MAX_PAYLOAD_BYTES
 
 _BATCH_BYTES = 64 << 20
-_BATCH_PAGES = 512
+_DIRECT_FACTOR = 4
+"""A direct copy stages nothing in device memory, so it can be this much larger."""
+_BATCH_PAGES = MAX_COPY_PAGES // _DIRECT_FACTOR
 
 
 class PageFormat:
@@ -45,13 +46,16 @@ class PageFormat:
         most = min(_BATCH_BYTES // max(1, device_bytes), _BATCH_PAGES, plan.arenas[arena].num_pages)
         largest = 1 << max(0, most.bit_length() - 1)
         self.batch_sizes = sorted({max(1, largest >> shift) for shift in (0, 3, 6)})
+        self.direct_sizes = list(self.batch_sizes)
+        if 2 * largest <= plan.arenas[arena].num_pages:
+            self.direct_sizes.append(_DIRECT_FACTOR * largest)
 
-    def batches(self, count: int) -> Iterator[tuple[slice, int]]:
+    def batches(self, count: int, is_direct: bool = False) -> Iterator[tuple[slice, int]]:
         """Cut `count` pages into spans, each with the fixed size that it is padded to."""
-        start = 0
+        start, sizes = 0, self.direct_sizes if is_direct else self.batch_sizes
         while start < count:
-            fitting = [size for size in self.batch_sizes if size <= 2 * (count - start)]
-            size = fitting[-1] if fitting else self.batch_sizes[0]
+            fitting = [size for size in sizes if size <= 2 * (count - start)]
+            size = fitting[-1] if fitting else sizes[0]
             yield slice(start, min(count, start + size)), size
             start += size
 
@@ -62,18 +66,12 @@ class PageFormat:
     def new_blocks(self, size: int) -> list[np.ndarray]:
         return [piece.zeros(size) for piece in self.pieces]
 
-    def encode(self, key: bytes, blocks: Sequence[np.ndarray], row: int) -> bytes:
-        return encode_value(key, [block[row] for block in blocks])
-
-    def decode(self, key: bytes, value: Bytes, blocks: Sequence[np.ndarray], row: int) -> None:
-        """Verify `value` and copy it into `row` of the blocks."""
-        self.unpack(decode_value(key, value, self.page_bytes), blocks, row)
-
-    def unpack(self, payload: memoryview, blocks: Sequence[np.ndarray], row: int) -> None:
+    def unpack(self, payload: memoryview, page: Sequence[np.ndarray]) -> None:
+        """Copy a value's payload into an array for each piece."""
         source, start = np.frombuffer(payload, np.uint8), 0
-        for block, piece in zip(blocks, self.pieces, strict=True):
+        for array, piece in zip(page, self.pieces, strict=True):
             size = piece.num_bytes
-            block[row].reshape(-1).view(np.uint8)[:] = source[start : start + size]
+            array.reshape(-1).view(np.uint8)[:] = source[start : start + size]
             start += size
 
 

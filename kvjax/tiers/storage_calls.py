@@ -1,16 +1,17 @@
 """Carries out calls to storage on background threads.
 
-A thread works only on copies of pages. So one that is abandoned, and ends much later, can neither
-overwrite a host page that has been reused nor store it under its old key.
+A thread touches host pages only through a loan, which ends with its call. So one that is abandoned,
+and wakes much later, can neither overwrite a page that has been reused nor store it under its old
+key.
 """
 
 import concurrent.futures
+import functools
 import itertools
 import logging
-import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -18,11 +19,12 @@ from kvjax.errors import StorageError
 from kvjax.manager.remote import MAX_READS, MAX_WRITES
 from kvjax.manager.transfers import Outcome
 from kvjax.planning.plans import Plan
-from kvjax.tiers.host_pages import Block
 from kvjax.tiers.host_pool import HostPool
 from kvjax.tiers.keys import page_key
+from kvjax.tiers.loans import Loan
 from kvjax.tiers.page_format import PageFormat, padded
-from kvjax.tiers.storage import Storage
+from kvjax.tiers.storage import Bytes, Storage
+from kvjax.tiers.values import decode_value, encode_value
 from kvjax.tiers.workers import Workers
 
 logger = logging.getLogger("kvjax.tiers")
@@ -52,7 +54,6 @@ class StorageCalls:
         self._readers = Workers("kvjax-read", num_threads=8, max_queued=2 * MAX_READS)
         self._writers = Workers("kvjax-write", num_threads=MAX_WRITES, max_queued=2 * MAX_WRITES)
         self.running: set[concurrent.futures.Future] = set()
-        self._per_thread = threading.local()
         self._avoid_until, self._num_errors = 0.0, 0
 
     now = staticmethod(time.monotonic)
@@ -75,36 +76,15 @@ class StorageCalls:
                     break
             return Outcome(found)
 
-        return self._start(self._readers, group, digests, lambda: job)
+        return self._start(self._readers, group, digests, job)
 
     def fetch(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> "_Call":
-        arena, page_format = self.plan.groups[group].arena, self._format(group)
-        size = page_format.batch_size(len(digests))
-
-        def job(keys: list[bytes]) -> tuple[Outcome, Sequence[Block]]:
-            # Faulting in new memory takes longer than reading into it, so a thread keeps its own.
-            spares = vars(self._per_thread).setdefault("blocks", {})
-            if arena not in spares:
-                spares[arena] = page_format.new_blocks(page_format.batch_sizes[-1])
-            blocks = [block[:size] for block in spares[arena]]
-            outcome = self._read(page_format, keys, blocks)
-            return outcome, self.pool.arenas[arena].stage(blocks)
-
-        def land(result: tuple[Outcome, Sequence[Block]]) -> Outcome:
-            self.pool.arenas[arena].put(padded(host_pages, size), result[1])
-            return result[0]
-
-        return self._start(self._readers, group, digests, lambda: job, land)
+        job = functools.partial(self._read, self._format(group))
+        return self._start(self._readers, group, digests, job, host_pages, to_fill=True)
 
     def write(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> "_Call":
-        page_format = self._format(group)
-        pages = padded(host_pages, page_format.batch_size(len(digests)))
-
-        def prepare() -> Callable[[list[bytes]], Outcome]:
-            blocks = self.pool.arenas[self.plan.groups[group].arena].snapshot(pages)
-            return lambda keys: self._write(page_format, keys, blocks)
-
-        return self._start(self._writers, group, digests, prepare)
+        job = functools.partial(self._write, self._format(group))
+        return self._start(self._writers, group, digests, job, host_pages)
 
     def wait(self, seconds: float) -> None:
         """Sleep until a call ends here. With none left, it is another rank that is behind."""
@@ -134,19 +114,26 @@ class StorageCalls:
         workers: Workers,
         group: int,
         digests: Sequence[bytes],
-        prepare: Callable[[], Callable[[list[bytes]], Any]],
-        land: Callable[[Any], Outcome] = lambda outcome: outcome,
+        job: Callable[..., Outcome],
+        host_pages: np.ndarray | None = None,
+        to_fill: bool = False,
     ) -> "_Call":
+        """Run `job` on the pages' keys and, if there are `host_pages`, a loan of them."""
+        loan = None
         try:
             if self.now() < self._avoid_until:
                 raise StorageError("The store is left alone for a while after a slow failure.")
             bound = self._bound = self._bound or self._bind()
-            job = prepare()
+            if host_pages is not None:
+                pages = padded(host_pages, self._format(group).batch_size(len(digests)))
+                host = self.pool.arenas[self.plan.groups[group].arena]
+                loan = Loan(host.access(pages, to_fill=to_fill))
+                job = functools.partial(job, loan)
             future = workers.submit(lambda: job([page_key(bound, group, d) for d in digests]))
         except Exception as error:
             future = concurrent.futures.Future()
             future.set_exception(error)
-        return _Call(self, future, len(digests), land)
+        return _Call(self, future, len(digests), loan)
 
     # On the threads.
 
@@ -159,16 +146,17 @@ class StorageCalls:
             raise StorageError(f"batch_get gave {len(values)} answers for {len(keys)} keys.")
         return values
 
-    def _read(
-        self, page_format: PageFormat, keys: list[bytes], blocks: list[np.ndarray]
-    ) -> Outcome:
+    def _read(self, page_format: PageFormat, loan: Loan, keys: list[bytes]) -> Outcome:
+        loan.wait()
         requests = _requests([key.hex() for key in keys], page_format)
         values = itertools.chain.from_iterable(map(self._get, requests))
         arrived, num_errors = np.zeros(len(keys), np.bool_), 0
         for row, (key, value) in enumerate(zip(keys, values, strict=True)):
             try:
                 if value is not None:
-                    page_format.decode(key, value, blocks, row)
+                    payload = decode_value(key, value, page_format.page_bytes)
+                    with loan.page(row) as page:
+                        page_format.unpack(payload, page)
                     arrived[row] = True
             except StorageError as error:
                 num_errors += 1
@@ -180,14 +168,17 @@ class StorageCalls:
         except Exception as error:
             num_errors += 1
             self.failed(error)
+        loan.stage()
         return Outcome(arrived, num_errors)
 
-    def _write(
-        self, page_format: PageFormat, keys: list[bytes], blocks: Sequence[Block]
-    ) -> Outcome:
+    def _write(self, page_format: PageFormat, loan: Loan, keys: list[bytes]) -> Outcome:
+        def encode(row: int) -> Bytes:
+            with loan.page(row) as page:
+                return encode_value(keys[row], page)
+
+        loan.wait()
         for rows in _requests(np.flatnonzero(~self._exists(keys)).tolist(), page_format):
-            arrays = [np.asarray(block) for block in blocks]
-            values = [page_format.encode(keys[row], arrays, row) for row in rows]
+            values = list(map(encode, rows))
             self.storage.batch_set([keys[row].hex() for row in rows], values)
         return Outcome(np.ones(len(keys), np.bool_))
 
@@ -203,9 +194,9 @@ class _Call:
         owner: StorageCalls,
         future: concurrent.futures.Future,
         num_pages: int,
-        land: Callable[[Any], Outcome],
+        loan: Loan | None,
     ) -> None:
-        self._owner, self._future, self._num_pages, self._land = owner, future, num_pages, land
+        self._owner, self._future, self._num_pages, self._loan = owner, future, num_pages, loan
         self._started = owner.now()
         self._outcome: Outcome | None = None
         self._seconds = owner.timeout
@@ -219,7 +210,10 @@ class _Call:
         owner = self._owner
         if self._outcome is None and self._future.done():
             try:
-                self._outcome = self._land(self._future.result())
+                outcome = self._future.result()
+                if self._loan is not None:
+                    self._loan.land()
+                self._outcome = outcome
             except Exception as error:
                 self._fail(error)
         elif self._outcome is None and owner.now() > self._started + owner.timeout:
@@ -230,6 +224,8 @@ class _Call:
 
     def cancel(self) -> None:
         self._future.cancel()
+        if self._loan is not None:
+            self._loan.end()
         self._owner.running.discard(self._future)
 
     def _fail(self, error: Exception) -> None:

@@ -6,7 +6,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 from kvjax import MHA, MLA, LayerSpec
-from kvjax.tiers import device_pages, host_pages
+from kvjax.tiers import device_pages, pinned_pages
 from tests.support.specs import RECURRENT
 from tests.tpu.compile_steps import make_plan
 from tests.tpu.offline import make_mesh
@@ -17,7 +17,7 @@ def test_tier_copies_are_in_place(layer):
     plan = make_plan([layer] * 8)
     mesh, layout = make_mesh(plan.platform), plan.pools[0]
     device, buffer = mesh.devices.item(), layout.buffers[-1]
-    host = host_pages.pinned_memory(device)
+    host = pinned_pages.pinned_memory(device)
     block_shape = (layout.num_layers, *buffer.page_shape)
 
     def array(shape, dtype=buffer.dtype, where=None):
@@ -26,7 +26,7 @@ def test_tier_copies_are_in_place(layer):
 
     pool, host_pool = array(layout.shape(buffer)), array((4096, *block_shape), where=host)
     pages, block = array((16,), np.int32), array((16, *block_shape))
-    put, get = host_pages.pinned_copies(device)
+    put, get = pinned_pages.pinned_copies(device)
     with jax.sharding.use_abstract_mesh(host.mesh.abstract_mesh):
         copies = [
             device_pages._gather.lower([pool], pages, layout.num_pages),

@@ -5,11 +5,13 @@ from types import SimpleNamespace
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 import pytest
 
-from kvjax.tiers import host_pages
-from kvjax.tiers.host_pages import MappedPages, Piece, PinnedPages, PlainPages, allocate_host_pages
+from kvjax.tiers import pinned_pages, split_pages
+from kvjax.tiers.host_pages import Piece, PlainPages
+from kvjax.tiers.mapped_pages import MappedPages
+from kvjax.tiers.pinned_pages import PinnedPages
+from tests.support.mapped_memory import use_mapped_pages
 
 DEVICE = jax.devices()[0]
 PIECES = {
@@ -22,21 +24,25 @@ PIECES = {
 def allocate(request, monkeypatch):
     if request.param == "plain":
         return PlainPages
-    if request.param == "pinned" and DEVICE.platform == "cpu":
-        pytest.skip("XLA's CPU back end has no pinned memory")
     if request.param == "mapped" and DEVICE.platform == "tpu":
         pytest.skip("needs CUDA")
+    use_mapped_pages(monkeypatch)
     if DEVICE.platform == "cpu":
-        # The same compiled copies, over ordinary memory.
-        monkeypatch.setattr(host_pages, "pinned_memory", jax.sharding.make_single_device_sharding)
-        monkeypatch.setattr(host_pages, "MappedMemory", lambda _, *layout: jnp.zeros(*layout))
-        monkeypatch.setattr(MappedPages, "_memory", property(lambda _: None, lambda *_: None))
+        # XLA's CPU back end has no pinned memory, so NumPy moves the pages.
+        def put(pool, pages, block):
+            pool = np.array(pool)
+            pool[pages] = block
+            return pool
+
+        copies = put, lambda pool, pages: np.asarray(pool)[pages]
+        monkeypatch.setattr(pinned_pages, "pinned_memory", jax.sharding.make_single_device_sharding)
+        monkeypatch.setattr(pinned_pages, "pinned_copies", lambda _: copies)
     kind = PinnedPages if request.param == "pinned" else MappedPages
     return lambda *arguments: kind(DEVICE, *arguments)
 
 
 @pytest.mark.parametrize("name", PIECES)
-def test_pages_keep_their_bits_and_snapshots_their_contents(allocate, name):
+def test_pages_keep_their_bits_whether_the_device_or_a_thread_moves_them(allocate, name):
     pieces, rng = (
         [Piece(shape, np.dtype(dtype)) for dtype, shape in PIECES[name]],
         np.random.default_rng(0),
@@ -50,36 +56,30 @@ def test_pages_keep_their_bits_and_snapshots_their_contents(allocate, name):
     )
     pool, order = allocate(10, pieces), np.array([2, 9, 5, 5], np.int32)
     pool.put(np.array([9, 2, 5, 7], np.int32), list(map(jnp.asarray, first)))
-    snapshot = pool.snapshot(order)
-    staged = pool.stage(scratch := [block.copy() for block in second])
-    if DEVICE.platform != "cpu" or isinstance(pool, PlainPages):
-        for block in scratch:
-            block[:] = 0
-    pool.put(np.array([5, 0, 0, 0], np.int32), staged)
-    for then, now, a, b in zip(snapshot, pool.get(order), first, second, strict=True):
-        assert np.asarray(then).tobytes() == a[[1, 0, 2, 2]].tobytes()
+    reading = pool.access(order, to_fill=False)
+    reading.wait()
+    for i, row in enumerate([1, 0, 2, 2]):
+        assert [a.tobytes() for a in reading.page(i)] == [b[row].tobytes() for b in first]
+    filling = pool.access(np.array([5, 0, 0, 0], np.int32), to_fill=True)
+    filling.wait()
+    for array, block in zip(filling.page(0), second, strict=True):
+        array[...] = block[0]
+    filling.stage()
+    if DEVICE.platform != "cpu":  # There, staging does not copy.
+        following = pool.access(np.array([7, 0, 0, 0], np.int32), to_fill=True)
+        following.wait()
+        for array in following.page(0):
+            array[...] = 0
+    filling.land()
+    for now, a, b in zip(pool.get(order), first, second, strict=True):
         assert np.asarray(now).tobytes() == a[[1, 0]].tobytes() + b[[0, 0]].tobytes()
-
-
-@pytest.mark.skipif(DEVICE.platform != "gpu", reason="needs a GPU")
-def test_a_gpus_host_pool_takes_no_device_memory_and_gives_its_ram_back():
-    process, size = psutil.Process(), 3 << 28
-    jnp.zeros(1).block_until_ready()
-    on_device = DEVICE.memory_stats()["bytes_in_use"]
-    pool = allocate_host_pages(DEVICE, 768, [Piece((1 << 20,), np.dtype("uint8"))])
-    pool.put(np.array([767], np.int32), [np.ones((1, 1 << 20), np.uint8)])
-    assert np.asarray(pool.get(np.array([767], np.int32))).all()
-    assert DEVICE.memory_stats()["bytes_in_use"] - on_device < size / 8
-    with_pool = process.memory_info().rss
-    del pool
-    assert with_pool - process.memory_info().rss == pytest.approx(size, rel=0.1)
 
 
 def test_without_a_cuda_driver_the_pool_is_a_pinned_array(monkeypatch):
     def no_driver(*arguments):
         raise OSError("libcuda.so.1: cannot open shared object file")
 
-    monkeypatch.setattr(host_pages, "MappedPages", no_driver)
-    monkeypatch.setattr(host_pages, "PinnedPages", lambda *arguments: "pinned")
+    monkeypatch.setattr(split_pages, "MappedPages", no_driver)
+    monkeypatch.setattr(split_pages, "PinnedPages", lambda *arguments: "pinned")
     device = SimpleNamespace(platform="gpu", client=SimpleNamespace(platform_version="cuda 13"))
-    assert allocate_host_pages(device, 2, []) == "pinned"
+    assert split_pages.allocate_host_pages(device, 2, []) == "pinned"

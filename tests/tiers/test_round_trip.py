@@ -14,6 +14,7 @@ import pytest
 import kvjax
 from kvjax.testing import assert_no_recompile
 from kvjax.tiers import Tiers, device_pages
+from tests.support.mapped_memory import use_mapped_pages
 from tests.support.specs import FULL, RECURRENT
 from tests.support.tier_caches import (
     LATENT,
@@ -96,6 +97,12 @@ def test_pages_are_bound_to_the_model_and_the_format_but_not_to_the_pool_size(tm
     assert read(plan(), tmp_path, kvjax.KVCache.create(plan()).with_scales(2.0)) is None
 
 
+@pytest.fixture(params=["plain", "mapped"] if jax.default_backend() == "cpu" else ["its own"])
+def any_host_memory(request, monkeypatch):
+    if request.param == "mapped":
+        use_mapped_pages(monkeypatch)
+
+
 def addresses(cache):
     buffers = (buffer for pool in cache.pools for buffer in pool.buffers)
     return [s.data.unsafe_buffer_pointer() for b in buffers for s in b.addressable_shards]
@@ -103,6 +110,7 @@ def addresses(cache):
 
 @pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 @pytest.mark.parametrize("layers", [(FULL, RECURRENT), (LATENT,)], ids=["split", "replicated"])
+@pytest.mark.usefixtures("any_host_memory")
 def test_a_sharded_replica_loads_in_place_and_leaves_the_other_alone(tmp_path, layers):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("dp", "tp"))
     plan = small_plan(layers, tp=2, dp=2)
@@ -121,6 +129,7 @@ def test_a_sharded_replica_loads_in_place_and_leaves_the_other_alone(tmp_path, l
     assert (read(small_plan(layers), tmp_path) is not None) == (layers == (LATENT,))
 
 
+@pytest.mark.usefixtures("any_host_memory")
 def test_after_warm_up_nothing_compiles_and_nothing_has_changed(tmp_path):
     plan = small_plan((FULL,), max_total_tokens=68)
     manager, cache = kvjax.CacheManager(plan, weight_version="v1"), random_cache(plan)
@@ -140,6 +149,7 @@ def test_after_warm_up_nothing_compiles_and_nothing_has_changed(tmp_path):
                 manager.release(seq)
 
 
+@pytest.mark.usefixtures("any_host_memory")
 def test_an_offload_is_safe_against_the_next_steps_donation():
     plan = small_plan((FULL, FULL))
     manager, cache = kvjax.CacheManager(plan), random_cache(plan)

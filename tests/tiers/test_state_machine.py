@@ -23,7 +23,7 @@ from kvjax.prefix import cold
 from kvjax.prefix.hashes import node_digests
 from kvjax.prefix.host import HostIndex
 from kvjax.prefix.policies import POLICY_NAMES
-from kvjax.tiers import page_format
+from kvjax.tiers import storage_calls
 from tests.support.simulation import MODELS, tiny_plan
 from tests.support.tiered_ops import MemoryStorage, TieredOps
 
@@ -112,7 +112,7 @@ def test_random_operations_reach_the_hard_cases():
     [
         (HostIndex, "revoke", lambda *arguments: None),
         (Tiering, "forget", lambda self: None),
-        (page_format, "decode_value", lambda key, value, size: value[64:].ljust(size)),
+        (storage_calls, "decode_value", lambda key, value, size: value[64:].ljust(size)),
         (cold, "node_digests", lambda *arguments: node_digests(*arguments)[::-1]),
     ],
     ids=["failed copies count", "stale weights", "values unchecked", "wrong keys"],

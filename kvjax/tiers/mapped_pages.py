@@ -1,0 +1,175 @@
+"""Host pages that both an NVIDIA GPU and the CPU address directly."""
+
+import collections
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from kvjax.errors import StorageError
+from kvjax.tiers.cuda_memory import map_memory
+from kvjax.tiers.host_pages import (
+    MAX_COPY_PAGES,
+    Access,
+    Block,
+    HostPages,
+    InPlace,
+    Piece,
+    on_device,
+)
+
+_RING_SLOTS = 64
+"""More copies than JAX keeps in flight, so that a slot is free when its turn comes."""
+
+
+class MappedPages(HostPages):
+    """Pinned memory that XLA takes for the GPU's own, so that one kernel moves a whole batch.
+
+    A copy's page numbers wait in a ring of the same memory, since uploading them would take longer
+    than the call. Each copy returns the next one's place in the ring, which also marks its end.
+    """
+
+    def __init__(self, device: jax.Device, num_pages: int, pieces: Sequence[Piece]) -> None:
+        self._turns: collections.deque[tuple[int, jax.Array]]
+        """The slot that follows each of the last copies, as the host and the device know it."""
+        self._turns = collections.deque(maxlen=_RING_SLOTS)
+        self._turns.append((0, jax.device_put(np.int32(0), device)))
+        self._device, self._pieces = device, tuple(pieces)
+        self._ring, self._slots = map_memory(
+            device, (_RING_SLOTS, 2, MAX_COPY_PAGES), np.dtype(np.int32)
+        )
+        self._pools, self._views = [], []
+        for shape, dtype in pieces:
+            rows = (num_pages, shape[0], math.prod(shape[1:]))
+            pool, view = map_memory(device, rows, np.dtype(f"uint{8 * dtype.itemsize}"))
+            self._pools.append(pool)
+            self._views.append(view.view(dtype).reshape(num_pages, *shape))
+
+    def offload(self, buffers: list[jax.Array], pages: np.ndarray, host_pages: np.ndarray) -> None:
+        """Copy straight out of a device buffer `[layers * num_pages, ...]` for each piece."""
+        self._pools = self._run(_offload, self._pools, buffers, pages, host_pages)
+
+    def load(
+        self, buffers: list[jax.Array], pages: np.ndarray, host_pages: np.ndarray
+    ) -> list[jax.Array]:
+        """The reverse of `offload`. `buffers` are donated."""
+        return self._run(_load, buffers, self._pools, pages, host_pages)
+
+    def put(self, pages: np.ndarray, blocks: Sequence[Block]) -> None:
+        placed = [on_device(block, self._device) for block in blocks]
+        self._pools = self._run(_put, self._pools, placed, pages, pages)
+
+    def get(self, pages: np.ndarray) -> Sequence[Block]:
+        return self._run(_get, self._pieces, self._pools, pages, pages)
+
+    def access(self, pages: np.ndarray, *, to_fill: bool) -> Access:
+        for pool, view in zip(self._pools, self._views, strict=True):
+            if pool.unsafe_buffer_pointer() != view.ctypes.data:
+                raise StorageError(
+                    "JAX has moved the host tier instead of updating it in place, as it does "
+                    "under jax.disable_jit. Make new Tiers to use storage again."
+                )
+        return InPlace(self._views, pages, self._turns[-1][1])
+
+    def _run(
+        self, copy: Callable[..., Any], to: Any, source: Any, pages: np.ndarray, host: np.ndarray
+    ) -> list[jax.Array]:
+        if len(self._turns) == _RING_SLOTS:
+            self._turns[0][1].block_until_ready()
+        slot, turn = self._turns[-1]
+        self._slots[slot, :, : len(pages)] = pages, host
+        result, turn = copy(to, source, self._ring, turn, len(pages))
+        self._turns.append(((slot + 1) % _RING_SLOTS, turn))
+        return result
+
+    def __del__(self) -> None:
+        """The memory goes with the views, so no copy may be left running."""
+        for _, turn in () if sys.is_finalizing() else self._turns:
+            with contextlib.suppress(RuntimeError):
+                turn.block_until_ready()
+
+
+def _take_turn(ring: jax.Array, turn: jax.Array, size: int) -> tuple[jax.Array, ...]:
+    """The device pages, the host pages, and the next turn."""
+    # Without the barrier, every thread of the copy would read its page numbers over PCIe.
+    pages, host_pages = jax.lax.optimization_barrier((ring[turn, 0, :size], ring[turn, 1, :size]))
+    return pages, host_pages, (turn + 1) % len(ring)
+
+
+def _rows(buffer: jax.Array, pages: jax.Array, num_layers: int) -> jax.Array:
+    return pages[:, None] + jnp.arange(0, len(buffer), len(buffer) // num_layers, jnp.int32)[None]
+
+
+def _read(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _write(array: jax.Array, rows: jax.Array, is_real: jax.Array, data: jax.Array) -> jax.Array:
+    """XLA fuses the read of `data` into this kernel, and skips it for padding."""
+    rows = jnp.where(is_real, rows.ravel(), len(array) + jnp.arange(rows.size, dtype=rows.dtype))
+    data = data.view(array.dtype).reshape(len(rows), *array.shape[1:])
+    return array.at[rows].set(data, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+
+def _by_layer(pool: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The pool with a row for each layer of each page, and the rows of `pages`."""
+    num_layers = pool.shape[1]
+    rows = pages[:, None] * num_layers + jnp.arange(num_layers, dtype=jnp.int32)[None]
+    return jax.lax.collapse(pool, 0, 2), rows.ravel()
+
+
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=0)
+@jax.named_scope("kvjax.offload")
+def _offload(
+    pools: list[jax.Array], buffers: list[jax.Array], ring: jax.Array, turn: jax.Array, size: int
+) -> tuple[list[jax.Array], jax.Array]:
+    pages, host_pages, turn = _take_turn(ring, turn, size)
+
+    def copy(pool: jax.Array, buffer: jax.Array) -> jax.Array:
+        data = _read(buffer, _rows(buffer, pages, pool.shape[1]).ravel())
+        is_real = jnp.repeat(host_pages > 0, pool.shape[1])
+        return _write(*_by_layer(pool, host_pages), is_real, data).reshape(pool.shape)
+
+    return list(map(copy, pools, buffers)), turn
+
+
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=0)
+@jax.named_scope("kvjax.load_back")
+def _load(
+    buffers: list[jax.Array], pools: list[jax.Array], ring: jax.Array, turn: jax.Array, size: int
+) -> tuple[list[jax.Array], jax.Array]:
+    pages, host_pages, turn = _take_turn(ring, turn, size)
+
+    def copy(buffer: jax.Array, pool: jax.Array) -> jax.Array:
+        data, is_real = _read(*_by_layer(pool, host_pages)), jnp.repeat(pages > 0, pool.shape[1])
+        return _write(buffer, _rows(buffer, pages, pool.shape[1]), is_real, data)
+
+    return list(map(copy, buffers, pools)), turn
+
+
+@functools.partial(jax.jit, static_argnums=4, donate_argnums=0)
+@jax.named_scope("kvjax.offload")
+def _put(
+    pools: list[jax.Array], blocks: list[jax.Array], ring: jax.Array, turn: jax.Array, size: int
+) -> tuple[list[jax.Array], jax.Array]:
+    _, pages, turn = _take_turn(ring, turn, size)
+    return [_write(p, pages, pages > 0, b) for p, b in zip(pools, blocks, strict=True)], turn
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4))
+@jax.named_scope("kvjax.load_back")
+def _get(
+    pieces: tuple[Piece, ...], pools: list[jax.Array], ring: jax.Array, turn: jax.Array, size: int
+) -> tuple[list[jax.Array], jax.Array]:
+    _, pages, turn = _take_turn(ring, turn, size)
+    blocks = [
+        _read(pool, pages).view(dtype).reshape(size, *shape)
+        for pool, (shape, dtype) in zip(pools, pieces, strict=True)
+    ]
+    return blocks, turn

@@ -1,0 +1,149 @@
+"""Copies straight between the cache and host memory that the CPU shares, as on NVIDIA cards."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+import pytest
+
+import kvjax
+from kvjax.tiers import Tiers, device_pages, mapped_pages
+from kvjax.tiers.host_pages import Piece
+from kvjax.tiers.mapped_pages import MappedPages
+from tests.support.mapped_memory import use_mapped_pages
+from tests.support.specs import FULL
+from tests.support.tier_caches import (
+    admit,
+    case_names,
+    case_plan,
+    needed_bytes,
+    pretend_to_run,
+    random_cache,
+    small_plan,
+)
+from tests.tiers.test_round_trip import LENGTH, OPTIONS, read, write
+
+DEVICE = jax.devices()[0]
+needs_gpu = pytest.mark.skipif(DEVICE.platform != "gpu", reason="needs a GPU")
+pytestmark = pytest.mark.skipif(DEVICE.platform == "tpu", reason="needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def mapped(monkeypatch):
+    use_mapped_pages(monkeypatch)
+
+
+def ids(*pages):
+    return np.array(pages, np.int32)
+
+
+@jax.jit
+def late(array):
+    """The same values, after a while."""
+    work = jax.lax.fori_loop(0, 40, lambda _, x: jnp.tanh(x @ x), jnp.eye(512) + array.ravel()[0])
+    return jnp.where(work[0, 0] < 2, array, 0)
+
+
+@pytest.mark.parametrize("name", case_names())
+def test_direct_copies_store_and_load_what_copies_through_blocks_do(tmp_path, monkeypatch, name):
+    plan, folders = case_plan(name), [tmp_path / "direct", tmp_path / "blocks"]
+    with monkeypatch.context() as patch:
+        patch.delattr(device_pages, "_gather")
+        patch.delattr(device_pages, "_scatter")
+        assert write(plan, folders[0]) == read(plan, folders[0])
+    monkeypatch.setattr(device_pages.CachePages, "has_replicas", lambda *_: True)
+    write(plan, folders[1])
+    direct, blocks = ({p.name: p.read_bytes() for p in f.rglob("*.kv")} for f in folders)
+    assert direct == blocks
+
+
+def test_padding_is_written_in_neither_direction():
+    pool = MappedPages(DEVICE, 4, [Piece((2, 3), np.dtype("float32"))])
+    values = np.arange(30, dtype=np.float32).reshape(2 * 5, 3)
+    pool.put(ids(1, 2, 3), [np.full((3, 2, 3), -1, np.float32)])
+    pool.offload([jnp.array(values)], ids(4, 0, 0), ids(3, 0, 0))
+    assert (np.asarray(pool.get(ids(1, 2))) == -1).all()
+    (loaded,) = pool.load([jnp.array(values)], ids(1, 0, 0), ids(3, 0, 0))
+    expected = values.copy()
+    expected[[1, 6]] = values[[4, 9]]
+    np.testing.assert_array_equal(loaded, expected)
+
+
+def test_queued_copies_keep_their_page_numbers_and_threads_wait_for_them(monkeypatch):
+    monkeypatch.setattr(mapped_pages, "_RING_SLOTS", 4)
+    pool = MappedPages(DEVICE, 12, [Piece((1, 1), np.dtype("float32"))])
+    values = jax.device_put(np.arange(12, dtype=np.float32)[:, None], DEVICE)
+    pool.offload([late(values)], ids(0), ids(0))  # Compiles both.
+    for count in (2, 11):
+        buffer = late(values + count)
+        for page in range(1, count + 1):
+            pool.offload([buffer], ids(page), ids(page))
+        access = pool.access(ids(*range(1, count + 1)), to_fill=False)
+        access.wait()
+        found = [access.page(i)[0].item() for i in range(count)]
+        assert found == list(range(count + 1, 2 * count + 1))
+
+
+def test_a_pool_that_jax_has_moved_is_not_stored_from_its_old_place(tmp_path, caplog):
+    plan = small_plan((FULL,))
+    manager, cache = kvjax.CacheManager(plan, weight_version="v1"), random_cache(plan)
+    with Tiers(manager, cache, storage=tmp_path, **OPTIONS) as tiers:
+        ((share, _),) = tiers._pool.arenas[0].mapped
+        old = list(share._pools)  # Here, nothing else keeps the memory of the views.
+        pretend_to_run(manager, admit(manager), LENGTH)
+        with jax.disable_jit():
+            tiers.flush(cache)
+        assert not old[0].is_deleted()
+        assert manager.stats().tiers.storage_errors > 0
+    assert "moved the host tier" in caplog.text
+    assert not list(tmp_path.rglob("*.kv"))
+
+
+@pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
+def test_a_load_that_fails_on_the_second_device_is_a_miss_and_keeps_the_cache(monkeypatch):
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:2], (1, 2)), ("dp", "tp"))
+    plan = small_plan((FULL,), tp=2)
+    manager, cache = kvjax.CacheManager(plan), random_cache(plan, mesh=mesh)
+    with Tiers(manager, cache) as tiers:
+        pretend_to_run(manager, seq := admit(manager), LENGTH)
+        expected = needed_bytes(manager, cache, seq)
+        cache = tiers.sync(cache)
+        manager.release(seq)
+        manager.release(manager.prepare([admit(manager, [1] * 60)], 60).seqs[0])
+        with monkeypatch.context() as patch:
+            patch.setattr(tiers._pool.arenas[0].mapped[1][0], "load", lambda *_: 1 / 0)
+            seq = admit(manager)
+            cache = tiers.sync(cache)
+        assert (seq.num_cached, manager.stats().tiers.copy_errors) == (0, 1)
+        seq = admit(manager)
+        cache = tiers.sync(cache)
+    assert needed_bytes(manager, cache, seq) == expected
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float32", "uint8"])
+@pytest.mark.parametrize("shape", [(16, 8, 128), (16, 576), (3, 5)])
+def test_a_direct_copy_stages_nothing_in_device_memory(dtype, shape):
+    array, size = jax.ShapeDtypeStruct, 128
+    buffer = array((32 * 1000, *shape), dtype)
+    pool = array((2000, 32, np.prod(shape)), f"uint{8 * buffer.dtype.itemsize}")
+    rest = array((64, 2, 2048), "int32"), array((), "int32"), size
+    for copy in (
+        mapped_pages._offload.lower([pool] * 2, [buffer] * 2, *rest),
+        mapped_pages._load.lower([buffer] * 2, [pool] * 2, *rest),
+    ):
+        assert copy.compile().memory_analysis().temp_size_in_bytes < 50_000
+
+
+@needs_gpu
+def test_a_pool_takes_no_device_memory_and_gives_its_ram_back():
+    process, size = psutil.Process(), 3 << 28
+    jnp.zeros(1).block_until_ready()
+    on_device = DEVICE.memory_stats()["bytes_in_use"]
+    pool = MappedPages(DEVICE, 768, [Piece((1, 1 << 20), np.dtype("uint8"))])
+    pool.put(ids(767), [np.ones((1, 1, 1 << 20), np.uint8)])
+    assert np.asarray(pool.get(ids(767))).all()
+    assert DEVICE.memory_stats()["bytes_in_use"] - on_device < size / 8
+    with_pool = process.memory_info().rss
+    del pool
+    assert with_pool - process.memory_info().rss == pytest.approx(size, rel=0.1)
