@@ -159,6 +159,8 @@ def folder_rates(plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, fl
     times["only_gets_on_one_thread"] = seconds(
         lambda: sum(map(len, filter(None, map(store.get, keys))))
     )
+    drop_page_cache(folder)
+    times["plain_read_from_disk"] = seconds(lambda: read_files(folder))
     return {name: num_tokens * plan.bytes_per_token / took / 1e9 for name, took in times.items()}
 
 

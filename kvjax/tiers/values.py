@@ -17,11 +17,14 @@ HEADER_BYTES = _FIELDS.size + 16  # the checksum follows the fields
 MAX_PAYLOAD_BYTES = MAX_VALUE_BYTES - HEADER_BYTES
 
 
-def encode_value(key: bytes, parts: Sequence[np.ndarray]) -> bytes:
+def encode_value(key: bytes, parts: Sequence[np.ndarray]) -> memoryview:
     """The value for the 32-byte `key` whose payload is the bytes of `parts`, back to back."""
-    payload = [np.ascontiguousarray(part).reshape(-1).view(np.uint8).data for part in parts]
-    fields = _FIELDS.pack(MAGIC, VERSION, sum(map(len, payload)), key)
-    return b"".join([fields, _checksum(fields, payload), *payload])
+    payload = [np.ascontiguousarray(part).reshape(-1).view(np.uint8) for part in parts]
+    # Unlike `bytes.join`, NumPy lets the step loop run while it copies.
+    value = np.concatenate([np.zeros(HEADER_BYTES, np.uint8), *payload]).data
+    fields = _FIELDS.pack(MAGIC, VERSION, len(value) - HEADER_BYTES, key)
+    value[:HEADER_BYTES] = fields + _checksum(fields, value[HEADER_BYTES:])
+    return value
 
 
 def decode_value(key: bytes, value: Bytes, payload_bytes: int) -> memoryview:
@@ -40,15 +43,14 @@ def decode_value(key: bytes, value: Bytes, payload_bytes: int) -> memoryview:
             f"The value declares {declared} bytes and holds {len(payload)}; "
             f"{payload_bytes} were expected."
         )
-    if _checksum(view[: _FIELDS.size], [payload]) != view[_FIELDS.size : HEADER_BYTES]:
+    if _checksum(view[: _FIELDS.size], payload) != view[_FIELDS.size : HEADER_BYTES]:
         raise StorageError("The value does not match its checksum.")
     if written_for != key:
         raise StorageError("The value was written for another key.")
     return payload
 
 
-def _checksum(fields: Bytes, payload: Sequence[memoryview]) -> bytes:
+def _checksum(fields: Bytes, payload: memoryview) -> bytes:
     state = xxhash.xxh3_128(fields)
-    for part in payload:
-        state.update(part)
+    state.update(payload)
     return state.digest()

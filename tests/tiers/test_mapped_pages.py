@@ -1,5 +1,8 @@
 """Copies straight between the cache and host memory that the CPU shares, as on NVIDIA cards."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -82,6 +85,38 @@ def test_queued_copies_keep_their_page_numbers_and_threads_wait_for_them(monkeyp
         access.wait()
         found = [access.page(i)[0].item() for i in range(count)]
         assert found == list(range(count + 1, 2 * count + 1))
+
+
+@pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
+def test_threads_and_a_busy_device_take_turns_on_a_small_host(tmp_path, write_policy):
+    plan = small_plan((FULL,), kv_dtype="float32")
+    manager, cache = kvjax.CacheManager(plan, weight_version="v1"), random_cache(plan)
+    options = {"host_ratio": 1, "write_policy": write_policy, "load_threshold": 1} | OPTIONS
+    prompts, checks = [0, 1, 2, 0, 3, 3, 1, 0, 4, 2, 2, 3, 0, 4, 1], []
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def step(cache, pages, is_new, values):
+        k, v = cache.pools[0].buffers
+        k = k.at[pages].set(jnp.where(is_new, late(values), k[pages].T).T)
+        return cache.with_buffers(0, [k, v]), (values == k[pages].T).all()
+
+    with Tiers(manager, cache, storage=tmp_path, **options) as tiers:
+        for previous, prompt in itertools.pairwise([None, *prompts]):
+            if prompt == previous:  # Some hits on storage do not depend on the threads' pace.
+                cache = tiers.flush(cache)
+                manager.reset()
+            seq = admit(manager, [prompt] * (LENGTH + 1))
+            cache = tiers.sync(cache, wait=True)
+            pretend_to_run(manager, seq, LENGTH)
+            columns = np.arange(LENGTH // plan.page_size, dtype=np.float32)
+            is_new = columns >= seq.num_cached // plan.page_size
+            pages = manager._table.held(0, seq._row).copy()
+            cache, is_right = step(cache, pages, is_new, 10 * prompt + columns)
+            checks.append(is_right)
+            manager.release(seq)
+        stats = manager.stats().tiers
+    assert all(checks)
+    assert stats.storage_hit_tokens > 0 == stats.storage_errors
 
 
 def test_a_pool_that_jax_has_moved_is_not_stored_from_its_old_place(tmp_path, caplog):

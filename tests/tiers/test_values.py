@@ -10,7 +10,7 @@ from kvjax.tiers.values import HEADER_BYTES, decode_value, encode_value
 KEY = bytes(range(32))
 PARTS = [np.array([[1, 2], [3, 4]], "<u2").T, np.array([1.0], "<f4")]
 PAYLOAD = bytes.fromhex("0100 0300 0200 0400 0000803f")
-VALUE = encode_value(KEY, PARTS)
+VALUE = bytes(encode_value(KEY, PARTS))
 
 
 def test_the_bytes_are_as_documented():
