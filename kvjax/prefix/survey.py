@@ -59,13 +59,28 @@ class Survey:
             have: The columns that can be had.
             costs: The columns that would take one of the available pages of the track's ledger.
         """
+        # A copy waits for this answer, and it is nearly always the longest that could be.
+        end = self.end
+        for t, track in enumerate(self.tracks):
+            if track.retention.kind == "full" and end and not have[t][hole := have[t].argmin()]:
+                end = min(end, int(hole))
+        needed, room = self._needed(end, True), {each: each.num_available for each in ledgers}
+        for t, columns in enumerate(needed):
+            room[ledgers[t]] -= int(np.count_nonzero(costs[t][columns]))
+            if room[ledgers[t]] < 0 or np.count_nonzero(have[t][columns]) < len(columns):
+                return self._search(have, costs, ledgers)
+        return end, needed
+
+    def _search(
+        self, have: Masks, costs: Masks, ledgers: Sequence[PageLedger]
+    ) -> tuple[int, list[np.ndarray]]:
         ends = np.arange(self.end + 1)
         room = {ledger: np.full(len(ends), ledger.num_available) for ledger in ledgers}
         with_encoder = all(have[t].all() for t in self.encoders)
         for t in self.encoders if with_encoder else ():
             room[ledgers[t]] -= np.count_nonzero(costs[t])
         if any(left[0] < 0 for left in room.values()):
-            return self.choose(
+            return self._search(
                 [have[t] & (t not in self.encoders) for t in range(len(have))], costs, ledgers
             )
         fits = np.ones(len(ends), np.bool_)
@@ -77,8 +92,11 @@ class Survey:
         end = int(
             np.flatnonzero(np.logical_and.reduce([fits, *(r >= 0 for r in room.values())]))[-1]
         )
-        return end, [
-            np.arange(len(have[t]) * with_encoder)
+        return end, self._needed(end, with_encoder)
+
+    def _needed(self, end: int, with_encoder: bool) -> list[np.ndarray]:
+        return [
+            np.arange(len(self.host[t]) * with_encoder)
             if t in self.encoders
             else np.arange(track.first_column(end), end)
             for t, track in enumerate(self.tracks)

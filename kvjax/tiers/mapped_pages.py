@@ -98,7 +98,7 @@ class MappedPages(HostPages):
 def _take_turn(ring: jax.Array, turn: jax.Array, size: int) -> tuple[jax.Array, ...]:
     """The device pages, the host pages, and the next turn."""
     # Without the barrier, every thread of the copy would read its page numbers over PCIe.
-    pages, host_pages = jax.lax.optimization_barrier((ring[turn, 0, :size], ring[turn, 1, :size]))
+    pages, host_pages = jax.lax.optimization_barrier(ring[turn, :, :size])
     return pages, host_pages, (turn + 1) % len(ring)
 
 

@@ -28,11 +28,6 @@ ENCODER_LEN = 7
 PROMPT = list(range(100, 127))
 
 
-def case_names():
-    """An accelerator takes seconds to compile each case."""
-    return list(CASES) if jax.default_backend() == "cpu" else ["mha-fp4", "nsa-fp8", "recurrent"]
-
-
 def small_plan(layers, **options):
     spec = ModelSpec(layers, 64, name="test", max_encoder_len=8 * (CROSS in layers))
     defaults = {"page_size": 4, "max_total_tokens": 60, "max_running_requests": 2}

@@ -6,8 +6,8 @@ import kvjax
 from kvjax.tiers import Handover
 from tests.support.simulation import MODELS, Job, tiny_plan
 from tests.support.tier_caches import (
+    CASES,
     admit,
-    case_names,
     case_plan,
     needed_bytes,
     pretend_to_run,
@@ -18,7 +18,7 @@ from tests.support.tiered_ops import TieredOps
 PROMPT = list(range(19))
 
 
-@pytest.mark.parametrize("name", case_names())
+@pytest.mark.parametrize("name", CASES)
 def test_every_kind_of_page_arrives_bit_identical_without_what_others_left_in_it(name):
     plan = case_plan(name)
     sender, receiver = kvjax.CacheManager(plan), kvjax.CacheManager(plan)

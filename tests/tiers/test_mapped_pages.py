@@ -16,8 +16,8 @@ from kvjax.tiers.mapped_pages import MappedPages
 from tests.support.mapped_memory import use_mapped_pages
 from tests.support.specs import FULL
 from tests.support.tier_caches import (
+    CASES,
     admit,
-    case_names,
     case_plan,
     needed_bytes,
     pretend_to_run,
@@ -47,7 +47,7 @@ def late(array):
     return jnp.where(work[0, 0] < 2, array, 0)
 
 
-@pytest.mark.parametrize("name", case_names())
+@pytest.mark.parametrize("name", CASES)
 def test_direct_copies_store_and_load_what_copies_through_blocks_do(tmp_path, monkeypatch, name):
     plan, folders = case_plan(name), [tmp_path / "direct", tmp_path / "blocks"]
     with monkeypatch.context() as patch:

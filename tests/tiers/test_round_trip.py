@@ -17,9 +17,9 @@ from kvjax.tiers import Tiers, device_pages
 from tests.support.mapped_memory import use_mapped_pages
 from tests.support.specs import FULL, RECURRENT
 from tests.support.tier_caches import (
+    CASES,
     LATENT,
     admit,
-    case_names,
     case_plan,
     needed_bytes,
     pretend_to_run,
@@ -63,10 +63,10 @@ def read(plan, folder, cache=None, version="v1", **options):
 def digests(tmp_path_factory):
     """For each case, what this process wrote and what one with another hash seed read."""
     folder = tmp_path_factory.mktemp("store")
-    written = {name: write(case_plan(name), folder) for name in case_names()}
+    written = {name: write(case_plan(name), folder) for name in CASES}
     code = """
 from tests.tiers.test_round_trip import *
-print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in case_names()}))
+print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in CASES}))
 """
     output = subprocess.check_output(
         [sys.executable, "-c", code, folder],
@@ -76,7 +76,7 @@ print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in case_name
     return written, json.loads(output)
 
 
-@pytest.mark.parametrize("name", case_names())
+@pytest.mark.parametrize("name", CASES)
 def test_pages_are_bit_identical_in_a_new_process(digests, name):
     written, got = digests
     assert got[name] == written[name]
