@@ -197,7 +197,8 @@ def _join(like: jax.Array, by_device: dict[jax.Device, jax.Array]) -> jax.Array:
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
 
 
-def _rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
+def layer_rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
+    """`[pages, layers]`: where a buffer keeps each layer of each page."""
     return pages[:, None] + jnp.arange(0, len(array), num_pages, dtype=jnp.int32)
 
 
@@ -205,7 +206,7 @@ def _rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
 @functools.partial(jax.jit, static_argnums=2)
 @jax.named_scope("kvjax.gather_pages")
 def _gather(arrays: list[jax.Array], pages: jax.Array, num_pages: int) -> list[jax.Array]:
-    return [Rows().take(array, (_rows(array, pages, num_pages),)) for array in arrays]
+    return [Rows().take(array, (layer_rows(array, pages, num_pages),)) for array in arrays]
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
@@ -214,7 +215,7 @@ def _scatter(
     arrays: list[jax.Array], pages: jax.Array, blocks: list[jax.Array], num_pages: int
 ) -> list[jax.Array]:
     def write(array: jax.Array, block: jax.Array) -> jax.Array:
-        rows = jnp.where(pages[:, None] == 0, -1, _rows(array, pages, num_pages)).ravel()
+        rows = jnp.where(pages[:, None] == 0, -1, layer_rows(array, pages, num_pages)).ravel()
         return Rows().put(array, (rows,), jax.lax.collapse(block, 0, 2))
 
     return list(map(write, arrays, blocks))

@@ -15,6 +15,7 @@ from kvjax.manager.transfers import Agree, Copy
 from kvjax.planning.plans import Plan
 from kvjax.planning.sizes import format_bytes, parse_bytes
 from kvjax.tiers.device_pages import CachePages, DevicePages
+from kvjax.tiers.mapped_pages import free_unused_pages
 from kvjax.tiers.page_format import PageFormat, padded
 from kvjax.tiers.ram import available_ram
 from kvjax.tiers.split_pages import SplitPages
@@ -33,6 +34,7 @@ def size_host_pool(
     agree: Agree,
 ) -> list[int]:
     """Usable host pages for each arena, in the proportions of the device's."""
+    free_unused_pages()  # Of tiers that were dropped without being closed.
     sizes = [(arena.num_pages, f.page_bytes) for arena, f in zip(plan.arenas, formats, strict=True)]
     device_bytes, ram = max(1, sum(math.prod(size) for size in sizes)), available_ram()
     if memory is not None and ratio is not None:
@@ -81,21 +83,24 @@ class HostPool:
             raise InvalidArgumentError(
                 f"The host tier cannot be allocated; lower host_memory or host_ratio. {error}"
             ) from error
-        self._is_direct = [
-            bool(host.mapped) and isinstance(device, CachePages) and not device.has_replicas(arena)
+        self._direct = [
+            device
+            if host.mapped and isinstance(device, CachePages) and not device.has_replicas(arena)
+            else None
             for arena, host in enumerate(self.arenas)
         ]
+        """By arena: the device half, if pages go straight between its buffers and the host's."""
 
     def free(self) -> None:
         self.arenas = []
+        free_unused_pages()
 
     def copy(self, offloads: Sequence[Copy], loads: Sequence[Copy]) -> bool:
         try:
             for move, copies in ((self._offload, offloads), (self._load, loads)):
                 for arena, pages, host_pages in copies:
-                    for span, size in self.formats[arena].batches(
-                        len(pages), self._is_direct[arena]
-                    ):
+                    is_direct = self._direct[arena] is not None
+                    for span, size in self.formats[arena].batches(len(pages), is_direct):
                         move(arena, padded(pages[span], size), padded(host_pages[span], size))
         except Exception as error:
             logger.warning("A copy between the device and the host failed: %s", error)
@@ -105,11 +110,12 @@ class HostPool:
     def warm_up(self, with_storage: bool) -> None:
         """Run each size of batch on nothing but padding."""
         for arena, each in enumerate(self.formats):
-            for size in each.direct_sizes if self._is_direct[arena] else each.batch_sizes:
+            for size in each.batch_sizes if self._direct[arena] is None else each.direct_sizes:
                 padding = np.zeros(size, np.int32)
                 self._offload(arena, padding, padding)
                 self._load(arena, padding, padding)
-            for size, to_fill in itertools.product(each.batch_sizes * with_storage, (False, True)):
+            sizes = each.batch_sizes if with_storage else []
+            for size, to_fill in itertools.product(sizes, (False, True)):
                 access = self.arenas[arena].access(np.zeros(size, np.int32), to_fill=to_fill)
                 access.wait()
                 access.stage()
@@ -117,25 +123,23 @@ class HostPool:
 
     def _offload(self, arena: int, pages: np.ndarray, host_pages: np.ndarray) -> None:
         # The device runs this before the next step, which may therefore donate the cache at once.
-        if not self._is_direct[arena]:
+        if (direct := self._direct[arena]) is None:
             self.arenas[arena].put(host_pages, self.device.gather(self.cache, arena, pages))
             return
-        assert isinstance(self.device, CachePages)
-        local, parts = self.device.split(self.cache, arena), self.formats[arena].parts
+        local, parts = direct.split(self.cache, arena), self.formats[arena].parts
         for share, own in self.arenas[arena].mapped:
             share.offload([local[parts[i][:2]][parts[i].device] for i in own], pages, host_pages)
 
     def _load(self, arena: int, pages: np.ndarray, host_pages: np.ndarray) -> None:
-        if not self._is_direct[arena]:
+        if (direct := self._direct[arena]) is None:
             blocks = self.arenas[arena].get(host_pages)
             self.cache = self.device.scatter(self.cache, arena, pages, blocks)
             return
-        assert isinstance(self.device, CachePages)
-        local, parts = self.device.split(self.cache, arena), self.formats[arena].parts
+        local, parts = direct.split(self.cache, arena), self.formats[arena].parts
         try:
             for share, own in self.arenas[arena].mapped:
                 buffers = [local[parts[i][:2]][parts[i].device] for i in own]
                 for i, buffer in zip(own, share.load(buffers, pages, host_pages), strict=True):
                     local[parts[i][:2]][parts[i].device] = buffer
         finally:  # If one device fails, those before it have already donated their buffers.
-            self.cache = self.device.assemble(self.cache, arena, local)
+            self.cache = direct.assemble(self.cache, arena, local)

@@ -4,8 +4,8 @@ import collections
 import contextlib
 import functools
 import math
-import sys
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 
 from kvjax.errors import StorageError
 from kvjax.tiers.cuda_memory import map_memory
+from kvjax.tiers.device_pages import layer_rows
 from kvjax.tiers.host_pages import (
     MAX_COPY_PAGES,
     Access,
@@ -27,12 +28,16 @@ from kvjax.tiers.host_pages import (
 _RING_SLOTS = 64
 """More copies than JAX keeps in flight, so that a slot is free when its turn comes."""
 
+# A finalizer cannot wait for copies: with JAX 0.10, using an array there may crash the process.
+_unused: list[tuple[Iterable[tuple[int, jax.Array]], object]] = []
+
 
 class MappedPages(HostPages):
     """Pinned memory that XLA takes for the GPU's own, so that one kernel moves a whole batch.
 
     A copy's page numbers wait in a ring of the same memory, since uploading them would take longer
     than the call. Each copy returns the next one's place in the ring, which also marks its end.
+    The memory outlives this object until `free_unused_pages` is called.
     """
 
     def __init__(self, device: jax.Device, num_pages: int, pieces: Sequence[Piece]) -> None:
@@ -50,6 +55,7 @@ class MappedPages(HostPages):
             pool, view = map_memory(device, rows, np.dtype(f"uint{8 * dtype.itemsize}"))
             self._pools.append(pool)
             self._views.append(view.view(dtype).reshape(num_pages, *shape))
+        weakref.finalize(self, _unused.append, (self._turns, (self._slots, self._views)))
 
     def offload(self, buffers: list[jax.Array], pages: np.ndarray, host_pages: np.ndarray) -> None:
         """Copy straight out of a device buffer `[layers * num_pages, ...]` for each piece."""
@@ -88,11 +94,15 @@ class MappedPages(HostPages):
         self._turns.append(((slot + 1) % _RING_SLOTS, turn))
         return result
 
-    def __del__(self) -> None:
-        """The memory goes with the views, so no copy may be left running."""
-        for _, turn in () if sys.is_finalizing() else self._turns:
-            with contextlib.suppress(RuntimeError):
-                turn.block_until_ready()
+
+def free_unused_pages() -> None:
+    """Free the memory of the `MappedPages` that are gone, once their copies have ended."""
+    with contextlib.suppress(IndexError):
+        while True:
+            turns, _memory = _unused.pop()
+            for _, turn in turns:
+                with contextlib.suppress(RuntimeError):
+                    turn.block_until_ready()
 
 
 def _take_turn(ring: jax.Array, turn: jax.Array, size: int) -> tuple[jax.Array, ...]:
@@ -103,7 +113,7 @@ def _take_turn(ring: jax.Array, turn: jax.Array, size: int) -> tuple[jax.Array, 
 
 
 def _rows(buffer: jax.Array, pages: jax.Array, num_layers: int) -> jax.Array:
-    return pages[:, None] + jnp.arange(0, len(buffer), len(buffer) // num_layers, jnp.int32)[None]
+    return layer_rows(buffer, pages, len(buffer) // num_layers).ravel()
 
 
 def _read(array: jax.Array, rows: jax.Array) -> jax.Array:
@@ -112,7 +122,7 @@ def _read(array: jax.Array, rows: jax.Array) -> jax.Array:
 
 def _write(array: jax.Array, rows: jax.Array, is_real: jax.Array, data: jax.Array) -> jax.Array:
     """XLA fuses the read of `data` into this kernel, and skips it for padding."""
-    rows = jnp.where(is_real, rows.ravel(), len(array) + jnp.arange(rows.size, dtype=rows.dtype))
+    rows = jnp.where(is_real, rows, len(array) + jnp.arange(len(rows), dtype=rows.dtype))
     data = data.view(array.dtype).reshape(len(rows), *array.shape[1:])
     return array.at[rows].set(data, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
@@ -132,7 +142,7 @@ def _offload(
     pages, host_pages, turn = _take_turn(ring, turn, size)
 
     def copy(pool: jax.Array, buffer: jax.Array) -> jax.Array:
-        data = _read(buffer, _rows(buffer, pages, pool.shape[1]).ravel())
+        data = _read(buffer, _rows(buffer, pages, pool.shape[1]))
         is_real = jnp.repeat(host_pages > 0, pool.shape[1])
         return _write(*_by_layer(pool, host_pages), is_real, data).reshape(pool.shape)
 

@@ -1,7 +1,9 @@
 """Copies straight between the cache and host memory that the CPU shares, as on NVIDIA cards."""
 
 import functools
+import gc
 import itertools
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,8 @@ import psutil
 import pytest
 
 import kvjax
-from kvjax.tiers import Tiers, device_pages, mapped_pages
+from kvjax.testing import assert_no_recompile
+from kvjax.tiers import Tiers, device_pages, mapped_pages, page_format
 from kvjax.tiers.host_pages import Piece
 from kvjax.tiers.mapped_pages import MappedPages
 from tests.support.mapped_memory import use_mapped_pages
@@ -58,6 +61,27 @@ def test_direct_copies_store_and_load_what_copies_through_blocks_do(tmp_path, mo
     write(plan, folders[1])
     direct, blocks = ({p.name: p.read_bytes() for p in f.rglob("*.kv")} for f in folders)
     assert direct == blocks
+
+
+def test_a_long_prefix_goes_in_one_warmed_up_copy_of_several_batches(monkeypatch):
+    monkeypatch.setattr(page_format, "_BATCH_PAGES", 2)
+    plan = small_plan((FULL,))
+    manager, cache = kvjax.CacheManager(plan), kvjax.KVCache.create(plan)
+    with Tiers(manager, cache) as tiers:
+        cache, ((share, _),) = tiers.warm_up(cache), tiers._pool.arenas[0].mapped
+        cache = cache.with_buffers(0, random_cache(plan).pools[0].buffers)
+        pretend_to_run(manager, seq := admit(manager), LENGTH)
+        expected, (before, _) = needed_bytes(manager, cache, seq), share._turns[-1]
+        with assert_no_recompile():
+            cache = tiers.sync(cache)
+            manager.release(seq)
+            manager.release(manager.prepare([admit(manager, [1] * 60)], 60).seqs[0])
+            seq = admit(manager)
+            cache = tiers.sync(cache)
+            pretend_to_run(manager, admit(manager, [2] * 5), 4)
+            cache = tiers.sync(cache)
+        assert share._turns[-1][0] - before == 3
+    assert needed_bytes(manager, cache, seq) == expected
 
 
 def test_padding_is_written_in_neither_direction():
@@ -134,6 +158,21 @@ def test_a_pool_that_jax_has_moved_is_not_stored_from_its_old_place(tmp_path, ca
     assert not list(tmp_path.rglob("*.kv"))
 
 
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_memory_is_freed_on_closing_or_by_the_next_tiers_but_never_by_the_collector(is_closed):
+    plan = small_plan((FULL,))
+    tiers = Tiers(kvjax.CacheManager(plan), cache := random_cache(plan))
+    memory = weakref.ref(tiers._pool.arenas[0].mapped[0][0]._views[0])
+    if is_closed:
+        tiers.close()
+    else:
+        del tiers
+        gc.collect()
+        assert memory() is not None
+        Tiers(kvjax.CacheManager(plan), cache)
+    assert memory() is None
+
+
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs two devices")
 def test_a_load_that_fails_on_the_second_device_is_a_miss_and_keeps_the_cache(monkeypatch):
     mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:2], (1, 2)), ("dp", "tp"))
@@ -181,4 +220,5 @@ def test_a_pool_takes_no_device_memory_and_gives_its_ram_back():
     assert DEVICE.memory_stats()["bytes_in_use"] - on_device < size / 8
     with_pool = process.memory_info().rss
     del pool
+    mapped_pages.free_unused_pages()
     assert with_pool - process.memory_info().rss == pytest.approx(size, rel=0.1)
