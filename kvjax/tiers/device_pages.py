@@ -110,7 +110,9 @@ class CachePages:
         for device in dict.fromkeys(part.device for part in parts):
             own = [part for part in parts if part.device == device]
             arrays = [local[part.pool, part.buffer][device] for part in own]
-            blocks.update(zip(own, _gather(arrays, pages, self._num_pages(arena)), strict=True))
+            blocks.update(
+                zip(own, gather_pages(arrays, pages, self._num_pages(arena)), strict=True)
+            )
         return [blocks[part] for part in parts]
 
     def scatter(
@@ -126,7 +128,7 @@ class CachePages:
         for device, new in placed.items():
             arrays = [local[b][device] for b in buffers]
             for b, array in zip(
-                buffers, _scatter(arrays, pages, new, self._num_pages(arena)), strict=True
+                buffers, scatter_pages(arrays, pages, new, self._num_pages(arena)), strict=True
             ):
                 local[b][device] = array
         return self.assemble(cache, arena, local)
@@ -197,25 +199,24 @@ def _join(like: jax.Array, by_device: dict[jax.Device, jax.Array]) -> jax.Array:
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, arrays)
 
 
-def layer_rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
-    """`[pages, layers]`: where a buffer keeps each layer of each page."""
+def _rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
     return pages[:, None] + jnp.arange(0, len(array), num_pages, dtype=jnp.int32)
 
 
 # One call for all of a device's buffers: a call takes about as long as moving 10 MB.
 @functools.partial(jax.jit, static_argnums=2)
 @jax.named_scope("kvjax.gather_pages")
-def _gather(arrays: list[jax.Array], pages: jax.Array, num_pages: int) -> list[jax.Array]:
-    return [Rows().take(array, (layer_rows(array, pages, num_pages),)) for array in arrays]
+def gather_pages(arrays: list[jax.Array], pages: jax.Array, num_pages: int) -> list[jax.Array]:
+    return [Rows().take(array, (_rows(array, pages, num_pages),)) for array in arrays]
 
 
 @functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
 @jax.named_scope("kvjax.scatter_pages")
-def _scatter(
+def scatter_pages(
     arrays: list[jax.Array], pages: jax.Array, blocks: list[jax.Array], num_pages: int
 ) -> list[jax.Array]:
     def write(array: jax.Array, block: jax.Array) -> jax.Array:
-        rows = jnp.where(pages[:, None] == 0, -1, layer_rows(array, pages, num_pages)).ravel()
+        rows = jnp.where(pages[:, None] == 0, -1, _rows(array, pages, num_pages)).ravel()
         return Rows().put(array, (rows,), jax.lax.collapse(block, 0, 2))
 
     return list(map(write, arrays, blocks))

@@ -13,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from kvjax.errors import StorageError
+from kvjax.pallas.rows import Rows
 from kvjax.tiers.cuda_memory import map_memory
-from kvjax.tiers.device_pages import layer_rows
+from kvjax.tiers.device_pages import gather_pages, scatter_pages
 from kvjax.tiers.host_pages import (
     MAX_COPY_PAGES,
     Access,
@@ -112,41 +113,30 @@ def _take_turn(ring: jax.Array, turn: jax.Array, size: int) -> tuple[jax.Array, 
     return pages, host_pages, (turn + 1) % len(ring)
 
 
-def _rows(buffer: jax.Array, pages: jax.Array, num_layers: int) -> jax.Array:
-    return layer_rows(buffer, pages, len(buffer) // num_layers).ravel()
+def _store(pools: list[jax.Array], pages: jax.Array, blocks: list[jax.Array]) -> list[jax.Array]:
+    index = (jnp.where(pages > 0, pages, -1),)
+    return [
+        Rows().put(pool, index, block.view(pool.dtype).reshape(len(pages), *pool.shape[1:]))
+        for pool, block in zip(pools, blocks, strict=True)
+    ]
 
 
-def _read(array: jax.Array, rows: jax.Array) -> jax.Array:
-    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def _fetch(pools: list[jax.Array], pages: jax.Array, pieces: Sequence[Piece]) -> list[jax.Array]:
+    return [
+        Rows().take(pool, (pages,)).view(dtype).reshape(len(pages), *shape)
+        for pool, (shape, dtype) in zip(pools, pieces, strict=True)
+    ]
 
 
-def _write(array: jax.Array, rows: jax.Array, is_real: jax.Array, data: jax.Array) -> jax.Array:
-    """XLA fuses the read of `data` into this kernel, and skips it for padding."""
-    rows = jnp.where(is_real, rows, len(array) + jnp.arange(len(rows), dtype=rows.dtype))
-    data = data.view(array.dtype).reshape(len(rows), *array.shape[1:])
-    return array.at[rows].set(data, mode="drop", unique_indices=True, wrap_negative_indices=False)
-
-
-def _by_layer(pool: jax.Array, pages: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The pool with a row for each layer of each page, and the rows of `pages`."""
-    num_layers = pool.shape[1]
-    rows = pages[:, None] * num_layers + jnp.arange(num_layers, dtype=jnp.int32)[None]
-    return jax.lax.collapse(pool, 0, 2), rows.ravel()
-
-
+# In one call, XLA fuses the read into the write: it makes no block, and skips padding.
 @functools.partial(jax.jit, static_argnums=4, donate_argnums=0)
 @jax.named_scope("kvjax.offload")
 def _offload(
     pools: list[jax.Array], buffers: list[jax.Array], ring: jax.Array, turn: jax.Array, size: int
 ) -> tuple[list[jax.Array], jax.Array]:
     pages, host_pages, turn = _take_turn(ring, turn, size)
-
-    def copy(pool: jax.Array, buffer: jax.Array) -> jax.Array:
-        data = _read(buffer, _rows(buffer, pages, pool.shape[1]))
-        is_real = jnp.repeat(host_pages > 0, pool.shape[1])
-        return _write(*_by_layer(pool, host_pages), is_real, data).reshape(pool.shape)
-
-    return list(map(copy, pools, buffers)), turn
+    blocks = gather_pages(buffers, pages, len(buffers[0]) // pools[0].shape[1])
+    return _store(pools, host_pages, blocks), turn
 
 
 @functools.partial(jax.jit, static_argnums=4, donate_argnums=0)
@@ -155,12 +145,12 @@ def _load(
     buffers: list[jax.Array], pools: list[jax.Array], ring: jax.Array, turn: jax.Array, size: int
 ) -> tuple[list[jax.Array], jax.Array]:
     pages, host_pages, turn = _take_turn(ring, turn, size)
-
-    def copy(buffer: jax.Array, pool: jax.Array) -> jax.Array:
-        data, is_real = _read(*_by_layer(pool, host_pages)), jnp.repeat(pages > 0, pool.shape[1])
-        return _write(buffer, _rows(buffer, pages, pool.shape[1]), is_real, data)
-
-    return list(map(copy, buffers, pools)), turn
+    pieces = [
+        Piece((pool.shape[1], *buffer.shape[1:]), buffer.dtype)
+        for pool, buffer in zip(pools, buffers, strict=True)
+    ]
+    blocks = _fetch(pools, host_pages, pieces)
+    return scatter_pages(buffers, pages, blocks, len(buffers[0]) // pools[0].shape[1]), turn
 
 
 @functools.partial(jax.jit, static_argnums=4, donate_argnums=0)
@@ -169,7 +159,7 @@ def _put(
     pools: list[jax.Array], blocks: list[jax.Array], ring: jax.Array, turn: jax.Array, size: int
 ) -> tuple[list[jax.Array], jax.Array]:
     _, pages, turn = _take_turn(ring, turn, size)
-    return [_write(p, pages, pages > 0, b) for p, b in zip(pools, blocks, strict=True)], turn
+    return _store(pools, pages, blocks), turn
 
 
 @functools.partial(jax.jit, static_argnums=(0, 4))
@@ -178,8 +168,4 @@ def _get(
     pieces: tuple[Piece, ...], pools: list[jax.Array], ring: jax.Array, turn: jax.Array, size: int
 ) -> tuple[list[jax.Array], jax.Array]:
     _, pages, turn = _take_turn(ring, turn, size)
-    blocks = [
-        _read(pool, pages).view(dtype).reshape(size, *shape)
-        for pool, (shape, dtype) in zip(pools, pieces, strict=True)
-    ]
-    return blocks, turn
+    return _fetch(pools, pages, pieces), turn

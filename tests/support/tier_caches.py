@@ -65,6 +65,11 @@ def pretend_to_run(manager, seq, length):
         manager.commit(manager.prepare([seq], count))
 
 
+def crowd_out(manager):
+    """Evict all that the device of a `small_plan` holds."""
+    manager.release(manager.prepare([admit(manager, [1] * 60)], 60).seqs[0])
+
+
 def needed_bytes(manager, cache, seq, replica=0, zero_tails=False):
     """All that the sequence needs in order to go on, read with NumPy alone."""
     plan, table, length = manager.plan, manager._table, seq.num_computed

@@ -29,8 +29,8 @@ def test_tier_copies_are_in_place(layer):
     put, get = pinned_pages.pinned_copies(device)
     with jax.sharding.use_abstract_mesh(host.mesh.abstract_mesh):
         copies = [
-            device_pages._gather.lower([pool], pages, layout.num_pages),
-            device_pages._scatter.lower([pool], pages, [block], layout.num_pages),
+            device_pages.gather_pages.lower([pool], pages, layout.num_pages),
+            device_pages.scatter_pages.lower([pool], pages, [block], layout.num_pages),
             put.lower(host_pool, pages, block),
             get.lower(host_pool, pages),
         ]

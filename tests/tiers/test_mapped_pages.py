@@ -22,6 +22,7 @@ from tests.support.tier_caches import (
     CASES,
     admit,
     case_plan,
+    crowd_out,
     needed_bytes,
     pretend_to_run,
     random_cache,
@@ -54,8 +55,8 @@ def late(array):
 def test_direct_copies_store_and_load_what_copies_through_blocks_do(tmp_path, monkeypatch, name):
     plan, folders = case_plan(name), [tmp_path / "direct", tmp_path / "blocks"]
     with monkeypatch.context() as patch:
-        patch.delattr(device_pages, "_gather")
-        patch.delattr(device_pages, "_scatter")
+        patch.delattr(device_pages, "gather_pages")
+        patch.delattr(device_pages, "scatter_pages")
         assert write(plan, folders[0]) == read(plan, folders[0])
     monkeypatch.setattr(device_pages.CachePages, "has_replicas", lambda *_: True)
     write(plan, folders[1])
@@ -75,7 +76,7 @@ def test_a_long_prefix_goes_in_one_warmed_up_copy_of_several_batches(monkeypatch
         with assert_no_recompile():
             cache = tiers.sync(cache)
             manager.release(seq)
-            manager.release(manager.prepare([admit(manager, [1] * 60)], 60).seqs[0])
+            crowd_out(manager)
             seq = admit(manager)
             cache = tiers.sync(cache)
             pretend_to_run(manager, admit(manager, [2] * 5), 4)
@@ -183,7 +184,7 @@ def test_a_load_that_fails_on_the_second_device_is_a_miss_and_keeps_the_cache(mo
         expected = needed_bytes(manager, cache, seq)
         cache = tiers.sync(cache)
         manager.release(seq)
-        manager.release(manager.prepare([admit(manager, [1] * 60)], 60).seqs[0])
+        crowd_out(manager)
         with monkeypatch.context() as patch:
             patch.setattr(tiers._pool.arenas[0].mapped[1][0], "load", lambda *_: 1 / 0)
             seq = admit(manager)

@@ -21,6 +21,7 @@ from tests.support.tier_caches import (
     LATENT,
     admit,
     case_plan,
+    crowd_out,
     needed_bytes,
     pretend_to_run,
     random_cache,
@@ -159,7 +160,7 @@ def test_an_offload_is_safe_against_the_next_steps_donation():
         expected, places = needed_bytes(manager, cache, seq), addresses(cache)
         cache = wipe(tiers.sync(cache))
         manager.release(seq)
-        manager.release(manager.prepare([admit(manager, [1] * 60)], 60).seqs[0])
+        crowd_out(manager)
         seq = admit(manager)
         cache = tiers.sync(cache)
         assert manager.stats().tiers.host_hit_tokens == LENGTH
@@ -173,7 +174,7 @@ def test_no_copy_has_a_temporary_the_size_of_the_pool(kv_dtype):
     buffer, pages = layout.buffers[0], np.zeros(8, np.int32)
     pool = jax.ShapeDtypeStruct(layout.shape(buffer), buffer.dtype)
     block = jax.ShapeDtypeStruct((8, 2, *buffer.page_shape), buffer.dtype)
-    gather = device_pages._gather.lower([pool], pages, layout.num_pages)
-    scatter = device_pages._scatter.lower([pool], pages, [block], layout.num_pages)
+    gather = device_pages.gather_pages.lower([pool], pages, layout.num_pages)
+    scatter = device_pages.scatter_pages.lower([pool], pages, [block], layout.num_pages)
     for copy in (gather, scatter):
         assert copy.compile().memory_analysis().temp_size_in_bytes < layout.total_bytes / 100
