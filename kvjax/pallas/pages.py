@@ -171,6 +171,15 @@ def check_pages(pages: Any) -> None:
         )
 
 
+def unsupported_on_tpu(pages: KVPages) -> str | None:
+    """Why the TPU kernels cannot use these pages, or None."""
+    if pages.layout not in ("packed", "packed_latent"):
+        return "the pool does not have the TPU layout (plan it for a TPU platform)"
+    if pages.buffers[0].dtype == jnp.float16:
+        return "TPUs have no float16 (use bf16)"
+    return None
+
+
 def _number_type(buffer: Array, dtype: Any) -> np.dtype:
     stored = np.dtype(buffer.dtype)
     number = stored if dtype is None else np.dtype(dtype)

@@ -10,7 +10,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kvjax.pallas.padding import LANES, SUBLANES
-from kvjax.pallas.pages import KVPages
 
 TILE = (SUBLANES, LANES)
 """A tile of 32-bit numbers."""
@@ -52,14 +51,6 @@ def tpu_call(
         interpret=_INTERPRETER if interpret else False,
         name=name,
     )
-
-
-def unsupported_pages(pages: KVPages) -> str | None:
-    if pages.layout not in ("packed", "packed_latent"):
-        return "the pool does not have the TPU layout (plan it for a TPU platform)"
-    if pages.buffers[0].dtype == jnp.float16:
-        return "TPUs have no float16 (use bf16)"
-    return None
 
 
 def beyond_smem(num_scalars: int) -> str | None:

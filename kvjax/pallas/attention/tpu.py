@@ -12,9 +12,9 @@ from jax import Array
 
 from kvjax.pallas.attention.tpu_kernel import Jobs, Tiling, attend_tiles
 from kvjax.pallas.padding import LANES, SUBLANES, pad_axis, round_up
-from kvjax.pallas.pages import KVPages
+from kvjax.pallas.pages import KVPages, unsupported_on_tpu
 from kvjax.pallas.ragged import AttentionOptions, RaggedBatch, find_segments
-from kvjax.pallas.tpu_common import beyond_smem, unsupported_pages
+from kvjax.pallas.tpu_common import beyond_smem
 
 _BLOCK_BYTES = 2 << 20
 """Of keys and values, in each of the two buffers."""
@@ -26,7 +26,7 @@ _TILE_ELEMENTS = 1 << 19
 def unsupported(
     q: Array, pages: KVPages, batch: RaggedBatch, page_offset: Array, options: AttentionOptions
 ) -> str | None:
-    if reason := unsupported_pages(pages):
+    if reason := unsupported_on_tpu(pages):
         return reason
     if jnp.float16 in (q.dtype, pages.dtype):
         return "TPUs have no float16 (use bf16)"

@@ -6,9 +6,8 @@ there the words are read, merged and written back.
 
 from jax import Array
 
-from kvjax.pallas.pages import KVPages
+from kvjax.pallas.pages import KVPages, unsupported_on_tpu
 from kvjax.pallas.rows import Rows
-from kvjax.pallas.tpu_common import unsupported_pages
 
 
 def unsupported(
@@ -19,7 +18,7 @@ def unsupported(
     k_scale: Array | None,
     v_scale: Array | None,
 ) -> str | None:
-    return unsupported_pages(pages)
+    return unsupported_on_tpu(pages)
 
 
 def write_kv(
