@@ -1,6 +1,8 @@
 """What one layer of a model stores (its format) and for how long (its retention)."""
 
 import dataclasses
+import math
+import numbers
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -146,6 +148,12 @@ class LayerSpec:
     cross_attention: MHA | None = None
     shares_kv_with: int | None = None
     """The earlier layer whose keys and values this one reads. It stores none of its own."""
+    bidirectional_images: bool = False
+    """Whether each token of an image also attends to the later tokens of that image. A window
+    still limits how far back it looks."""
+    softmax_scale: float | None = None
+    """What `attend` multiplies the scores by. `from_hf` gives it for MLA, where it does not follow
+    from the width of what is stored."""
 
     def __post_init__(self) -> None:
         for name, kinds in _FIELD_TYPES.items():
@@ -158,6 +166,10 @@ class LayerSpec:
                 "A layer's retention is full, window or chunked. For recurrent state or encoder "
                 "output, give `state` or `cross_attention`."
             )
+        if (scale := self.softmax_scale) is not None:
+            if not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
+                raise InvalidArgumentError(f"softmax_scale is a positive number, not {scale!r}.")
+            object.__setattr__(self, "softmax_scale", float(scale))
 
 
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {
@@ -165,4 +177,5 @@ _FIELD_TYPES: dict[str, tuple[type, ...]] = {
     "retention": (Retention,),
     "state": (RecurrentState, type(None)),
     "cross_attention": (MHA, type(None)),
+    "bidirectional_images": (bool,),
 }

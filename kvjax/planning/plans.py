@@ -6,7 +6,7 @@ import math
 
 from kvjax.planning.buckets import Bucket, StepLimits, list_buckets
 from kvjax.planning.formats import payload_bytes
-from kvjax.planning.layers import Retention
+from kvjax.planning.layers import LayerSpec, Retention
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.sizes import format_bytes
 from kvjax.planning.spec import ModelSpec
@@ -109,9 +109,29 @@ class Plan:
         )
 
     @property
+    def specs(self) -> tuple[ModelSpec, ...]:
+        """The target model, then the draft model if there is one."""
+        return tuple(spec for spec in (self.spec, self.draft) if spec)
+
+    @functools.cached_property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """What each layer is, by layer id as in `routes`."""
+        return tuple(layer for spec in self.specs for layer in spec.layers)
+
+    @property
+    def causal(self) -> bool:
+        """Whether `ModelSpec.causal` holds for the target and the draft."""
+        return all(spec.causal for spec in self.specs)
+
+    @property
+    def fixed_rope_len(self) -> int | None:
+        """The lower `ModelSpec.fixed_rope_len` of the target and the draft."""
+        return min((s.fixed_rope_len for s in self.specs if s.fixed_rope_len), default=None)
+
+    @property
     def model_id(self) -> str:
         """The names and revisions of the target and draft models, for keys of stored pages."""
-        return "+".join(f"{spec.name}@{spec.revision}" for spec in (self.spec, self.draft) if spec)
+        return "+".join(f"{spec.name}@{spec.revision}" for spec in self.specs)
 
     @property
     def num_tables(self) -> int:

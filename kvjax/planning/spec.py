@@ -24,6 +24,15 @@ class ModelSpec:
     revision: str = dataclasses.field(default="", compare=False)
     mtp_layers: tuple[LayerSpec, ...] = ()
     """The model's own multi-token-prediction layers. Only `draft="mtp"` gives them memory."""
+    causal: bool = True
+    """False if a prompt's tokens attend to later ones, as in PaliGemma. Their KV then depends on
+    the whole prompt, so none is shared."""
+    fixed_rope_len: int | None = None
+    """The length up to which rope is the same for every sequence. In a longer one, dynamic rope and
+    LongRoPE rotate even the first token's keys differently, so it shares no KV."""
+    config_digest: str = dataclasses.field(default="", compare=False)
+    """Stands for the rest of what decides the keys and values, such as rope's settings. It is part
+    of the keys of stored pages, and `from_hf` derives it from the config."""
 
     def __post_init__(self) -> None:
         for field in ("layers", "mtp_layers"):
@@ -37,6 +46,10 @@ class ModelSpec:
         check_fields(self, 1, MAX_CONTEXT_LEN, "context_len")
         has_encoder = any(layer.cross_attention for layer in self.layers)
         check_fields(self, int(has_encoder), MAX_CONTEXT_LEN, "max_encoder_len")
+        if not isinstance(self.causal, bool):
+            raise InvalidArgumentError(f"causal is True or False, not {self.causal!r}.")
+        if self.fixed_rope_len is not None:
+            check_fields(self, 1, MAX_CONTEXT_LEN, "fixed_rope_len")
         object.__setattr__(self, "dtype", canonical_dtype(self.dtype, "dtype"))
         for index, layer in enumerate(self.layers):
             if layer.shares_kv_with is not None:

@@ -172,7 +172,9 @@ def test_a_text_config_wins_and_takes_the_defaults_that_it_omits():
     outer = {"model_type": "gemma3", "hidden_size": 1, "torch_dtype": "float16"}
     text = {"model_type": "gemma3_text", "num_hidden_layers": 6, "sliding_window": 1024}
     spec = ModelSpec.from_hf({**outer, "text_config": text, "vision_config": {"window_size": 7}})
-    assert spec.layers[0] == LayerSpec(MHA(4, 256, 256), Retention("window", 1024))
+    assert spec.layers[0] == LayerSpec(
+        MHA(4, 256, 256), Retention("window", 1024), bidirectional_images=True
+    )
     assert (len(spec.layers), spec.context_len, spec.dtype) == (6, 131072, "float16")
     assert ModelSpec.from_hf({"thinker_config": {"text_config": BASE}}) == read()
 

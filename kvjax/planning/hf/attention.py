@@ -1,9 +1,10 @@
 """Reads what an attention layer stores, from the fields that most families share."""
 
 from kvjax.planning.hf.config import Config
+from kvjax.planning.hf.rope import yarn_correction
 from kvjax.planning.layers import MHA, MLA, Retention
 
-HIDDEN_SIZE = ("hidden_size", "d_model", "n_embd", "n_embed", "embed_dim")
+HIDDEN_SIZE = ("hidden_size", "d_model", "n_embd", "n_embed", "embed_dim", "emb_dim")
 NUM_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")
 NUM_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "num_attention_groups")
 HEAD_DIM = ("head_dim", "attention_head_dim", "kv_channels", "d_kv")
@@ -47,6 +48,18 @@ def read_attention(config: Config, *, indexed: bool = False) -> MHA | MLA:
         return MLA(rank, rope)
     config.has("index_n_heads")
     return MLA(rank, rope, config.size("index_head_dim", default=128), config.size("index_topk"))
+
+
+def softmax_scale(config: Config) -> float | None:
+    """MLA's scale: that of the heads which the latent row stands for, and YaRN's correction."""
+    if config.has("qk_nope_head_dim"):
+        width = config.size("qk_nope_head_dim", low=0) + config.size("qk_rope_head_dim", low=0)
+    else:
+        width = config.size("qk_head_dim", default=0, low=0)
+    if not width:
+        return None
+    is_plain = config.text("model_type") in ("dots3_note", "glm5_next", "kimi_linear")
+    return width**-0.5 * (1 if is_plain else yarn_correction(config))
 
 
 def read_retention(config: Config, kind: str) -> Retention:

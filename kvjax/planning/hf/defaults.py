@@ -16,6 +16,9 @@ _BY_FIELD: dict[str, dict[Any, str]] = {
     },
     "d_kv": {64: "longt5 mt5 switch_transformers t5 umt5"},
     "v_head_dim": {128: "mimo_v2_flash"},
+    "use_bidirectional_attention": {"vision": "gemma4_unified"},
+    "causal": {False: "flaubert xlm"},
+    "prefix_lm": {True: "hrm_text"},
     "use_sliding_window": {False: f"{_QWEN} smollm3"},
     "max_window_layers": {28: _QWEN},
     "sliding_window": {

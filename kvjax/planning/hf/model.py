@@ -6,9 +6,11 @@ import re
 
 from kvjax.errors import ConfigError, InvalidArgumentError
 from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype
+from kvjax.planning.hf import rope
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.defaults import family_defaults
 from kvjax.planning.hf.families import READERS, Reader, encoder, encoder_decoder
+from kvjax.planning.hf.masks import is_causal, mark_images
 from kvjax.planning.hf.source import load
 from kvjax.planning.hf.stack import Stack, stack
 from kvjax.planning.hf.suspects import refuse_unread
@@ -35,18 +37,21 @@ _CONTEXT_LEN = (
 
 def read_model(source: object, revision: str | None) -> ModelSpec:
     fields, name, revision = load(source, revision)
-    config = _language_model(Config(fields))
+    whole = Config(fields)
+    config = _language_model(whole)
     try:
         read = _reader(config)(config)
         refuse_unread(config)
         return ModelSpec(
-            tuple(read.layers),
+            mark_images(read.layers, whole, config),
             _context_len(config, read),
             name,
             _dtype(config),
             read.max_encoder_len,
             revision,
             tuple(read.mtp_layers),
+            causal=is_causal(whole, config),
+            fixed_rope_len=rope.fixed_len(config),
         )
     except InvalidArgumentError as error:
         raise ConfigError(f"The config describes an impossible model: {error}") from error
@@ -89,7 +94,7 @@ def _context_len(config: Config, read: Stack) -> int:
     no_limit = isinstance(limit, int | float) and limit > MAX_CONTEXT_LEN
     names = [name for name in _CONTEXT_LEN if not (no_limit and name == "model_max_length")]
     if config.has(*names):
-        return int(config.size(*names) * _rope_factor(config))
+        return int(config.size(*names) * rope.context_factor(config))
     if all(layer.attention is None or layer.retention.is_local for layer in read.layers):
         return RECURRENT_CONTEXT_LEN
     _log.warning(
@@ -98,18 +103,6 @@ def _context_len(config: Config, read: Stack) -> int:
         ASSUMED_CONTEXT_LEN,
     )
     return ASSUMED_CONTEXT_LEN
-
-
-def _rope_factor(config: Config) -> float:
-    """By how much rope scaling extends a length that does not already include it."""
-    rope = config.section("rope_scaling", "rope_parameters")
-    is_included = (
-        rope.has("original_max_position_embeddings")
-        or config.has("original_max_position_embeddings")
-        or rope.text("rope_type", "type") == "llama3"
-        or config.text("model_type").startswith("gemma")
-    )
-    return 1 if is_included else max(1, rope.number("factor", 1))
 
 
 def _dtype(config: Config) -> str:

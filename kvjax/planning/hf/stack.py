@@ -4,10 +4,16 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from kvjax.planning.hf.attention import has_window, read_attention, read_mha, read_retention
+from kvjax.planning.hf.attention import (
+    has_window,
+    read_attention,
+    read_mha,
+    read_retention,
+    softmax_scale,
+)
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.suspects import refuse_unread
-from kvjax.planning.layers import LayerSpec, RecurrentState
+from kvjax.planning.layers import MLA, LayerSpec, RecurrentState
 from kvjax.planning.limits import MAX_LAYERS
 
 Pattern = Callable[[int], str]
@@ -165,7 +171,8 @@ def _layer(config: Config, kind: str, state: Callable[[], RecurrentState] | None
         return LayerSpec(cross_attention=read_mha(config))
     if kind not in ("state", "hybrid"):
         attention = read_attention(config, indexed=kind == "indexed")
-        return LayerSpec(attention, read_retention(config, kind))
+        scale = softmax_scale(config) if isinstance(attention, MLA) else None
+        return LayerSpec(attention, read_retention(config, kind), softmax_scale=scale)
     if state is None:
         name, values = config.find(*LAYER_TYPES)
         given = (value for value in values or () if KINDS[value] == kind)

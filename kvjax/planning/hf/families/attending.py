@@ -160,7 +160,9 @@ def _longcat(config: Config) -> Stack:
 def _mistral_large4(config: Config) -> Stack:
     """Layers without rotary positions store the latent row alone."""
     rotary = listed(config, {0: "", 1: "rotary"}, "no_rope_layers")
-    plain = {
-        index: {"qk_rope_head_dim": 0} for index in range(num_layers(config)) if not rotary(index)
-    }
+    fields = {"qk_rope_head_dim": 0}
+    if config.has("qk_nope_head_dim"):  # Their heads are as wide as the others.
+        widths = (config.size(name, low=0) for name in ("qk_nope_head_dim", "qk_rope_head_dim"))
+        fields["qk_nope_head_dim"] = sum(widths)
+    plain = {index: fields for index in range(num_layers(config)) if not rotary(index)}
     return stack(config.override({"per_layer_config": plain}))
