@@ -4,6 +4,8 @@ import dataclasses
 import functools
 import math
 
+import xxhash
+
 from kvjax.planning.buckets import Bucket, StepLimits, list_buckets
 from kvjax.planning.formats import payload_bytes
 from kvjax.planning.layers import LayerSpec, Retention
@@ -175,9 +177,25 @@ class Plan:
             num_draft_tokens=self.num_draft_tokens,
             has_encoder="encoder" in kinds,
             shared_prefix=self.platform == "gpu" and "full" in kinds,
-            owner=(self.page_size, *self.table_shape, *(arena.num_pages for arena in self.arenas)),
+            owner=(self._fingerprint(),),
         )
         return list_buckets(limits)
+
+    def _fingerprint(self) -> int:
+        """Differs between two plans if a step of one would be misread by a cache of the other.
+
+        It is the same in every process, and on every pipeline stage, since one manager serves all.
+        """
+        facts = (
+            self.page_size,
+            self.table_shape,
+            [arena.num_pages for arena in self.arenas],
+            [(group.retention, group.arena) for group in self.groups],
+            self.layers,
+            (self.causal, self.fixed_rope_len, self.pair_keys),
+            (self.num_draft_tokens, self.max_encoder_len),
+        )
+        return xxhash.xxh3_64_intdigest(repr(facts).encode())
 
 
 def arena_page_bytes(plan: Plan, arena: int) -> int:

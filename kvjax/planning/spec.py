@@ -5,6 +5,7 @@ import itertools
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.dtypes import canonical_dtype
+from kvjax.planning.hf.model import read_model
 from kvjax.planning.layers import MHA, LayerSpec, check_fields
 from kvjax.planning.limits import MAX_CONTEXT_LEN, MAX_LAYERS, check_int
 
@@ -97,9 +98,14 @@ class ModelSpec:
         No code from the model's repository is run. A config whose cache kvjax does not understand
         raises `ConfigError`, naming the field.
         """
-        from kvjax.planning.hf import read_model  # It imports this module.
+        return read_model(source, revision, cls)
 
-        return read_model(source, revision)
+
+class ModelDigest(str):
+    """A `weight_version` that is a digest of the config and dtype as well as of the weights.
+
+    The keys of stored pages need no `ModelSpec.config_digest` beside it.
+    """
 
 
 def _describe(layer: LayerSpec) -> str:

@@ -1,11 +1,14 @@
 """What a spec says of masks, rope and scales, beside what transformers' own models compute."""
 
 import dataclasses
+from pathlib import Path
 
 import pytest
 
-from kvjax.errors import InvalidArgumentError
+from kvjax.errors import ConfigError, InvalidArgumentError
 from kvjax.planning import MHA, LayerSpec, ModelSpec, plan
+from kvjax.planning.hf.config import Config
+from kvjax.planning.hf.windows import never_slides
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -141,3 +144,48 @@ def test_a_plan_shares_only_what_target_and_draft_both_allow():
 def test_a_scale_must_be_a_positive_number(scale):
     with pytest.raises(InvalidArgumentError, match="softmax_scale"):
         LayerSpec(MHA(1, 8, 8), softmax_scale=scale)
+
+
+def reach(model):
+    """How many tokens the last of twelve attends to, in each layer."""
+    with torch.no_grad():
+        output = model.eval()(torch.arange(1, 13)[None], use_cache=False, output_attentions=True)
+    return [int((layer[0, 0, -1] > 0).sum()) for layer in output.attentions if layer.ndim == 4]
+
+
+@pytest.mark.parametrize(
+    ("family", "fields"),
+    [
+        *((family, {}) for family in ("llama", "gemma", "granite", "olmo2", "phi", "gpt_neox")),
+        *((family, {}) for family in ("mistral", "mixtral", "ministral3", "phi3", "starcoder2")),
+        ("olmoe", {"num_experts": 8}),
+        ("llama", {"layer_types": ["sliding_attention", "full_attention"]}),
+        ("qwen3_moe", {"use_sliding_window": True, "num_experts": 8}),
+        ("qwen3_moe", {"num_experts": 8}),
+        ("minimax", {"layer_types": ["full_attention"] * 2}),
+    ],
+)
+def test_a_sliding_window_counts_where_the_model_masks_by_it(family, fields):
+    config = config_of(family, **SIZES, **fields, sliding_window=5)
+    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
+    for source in (config, {"model_type": family, **SIZES, **fields, "sliding_window": 5}):
+        layers = ModelSpec.from_hf(source).layers
+        assert [layer.retention.num_tokens or 12 for layer in layers] == reach(model)
+
+
+def test_no_family_is_given_a_window_that_its_code_lacks_or_denied_one_that_it_has():
+    auto = transformers.models.auto
+    checked = 0
+    for family in auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        try:
+            spec = ModelSpec.from_hf({"model_type": family, **SIZES, "sliding_window": 5})
+        except ConfigError:
+            continue
+        module = auto.configuration_auto.model_type_to_module_name(family)
+        files = (Path(transformers.__file__).parent / "models" / module).glob("modeling_*.py")
+        text, checked = "".join(file.read_text() for file in files), checked + 1
+        if any(layer.retention.kind == "window" for layer in spec.layers):
+            assert "config.sliding_window" in text or "create_sliding_window" in text, family
+        if never_slides(Config({"model_type": family})):
+            assert "create_sliding_window" not in text, family
+    assert checked > 80

@@ -1,5 +1,1 @@
-"""Reads Hugging Face configs."""
-
-from kvjax.planning.hf.model import read_model
-
-__all__ = ["read_model"]
+"""Reads Hugging Face configs. `model.read_model` is the way in."""

@@ -68,11 +68,3 @@ def read_retention(config: Config, kind: str) -> Retention:
     if kind == "chunked":
         return Retention("chunked", config.size("attention_chunk_size"))
     return Retention()
-
-
-def has_window(config: Config) -> bool:
-    """Whether a sliding window is both given and switched on."""
-    window = config.find("sliding_window")[1]
-    if config.fields.get("sliding_window_size") == window:
-        config.ignore("^sliding_window_size$")
-    return config.flag("use_sliding_window", True) and window not in (None, 0, -1)

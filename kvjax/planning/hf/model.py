@@ -3,6 +3,8 @@
 import dataclasses
 import logging
 import re
+from collections.abc import Callable
+from typing import TypeVar
 
 from kvjax.errors import ConfigError, InvalidArgumentError
 from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype
@@ -15,9 +17,10 @@ from kvjax.planning.hf.source import load
 from kvjax.planning.hf.stack import Stack, stack
 from kvjax.planning.hf.suspects import refuse_unread
 from kvjax.planning.limits import MAX_CONFIG_DEPTH, MAX_CONTEXT_LEN
-from kvjax.planning.spec import ModelSpec
 
 _log = logging.getLogger("kvjax.plan")
+
+Spec = TypeVar("Spec")
 
 ASSUMED_CONTEXT_LEN = 2048
 RECURRENT_CONTEXT_LEN = 2**20
@@ -35,21 +38,22 @@ _CONTEXT_LEN = (
 )
 
 
-def read_model(source: object, revision: str | None) -> ModelSpec:
+def read_model(source: object, revision: str | None, make: Callable[..., Spec]) -> Spec:
+    """Call `make` with the fields of a `ModelSpec`, as the config of `source` gives them."""
     fields, name, revision = load(source, revision)
     whole = Config(fields)
     config = _language_model(whole)
     try:
         read = _reader(config)(config)
         refuse_unread(config)
-        return ModelSpec(
-            mark_images(read.layers, whole, config),
-            _context_len(config, read),
-            name,
-            _dtype(config),
-            read.max_encoder_len,
-            revision,
-            tuple(read.mtp_layers),
+        return make(
+            layers=mark_images(read.layers, whole, config),
+            context_len=_context_len(config, read),
+            name=name,
+            dtype=_dtype(config),
+            max_encoder_len=read.max_encoder_len,
+            revision=revision,
+            mtp_layers=tuple(read.mtp_layers),
             causal=is_causal(whole, config),
             fixed_rope_len=rope.fixed_len(config),
         )

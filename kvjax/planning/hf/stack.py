@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kvjax.planning.hf.attention import (
-    has_window,
     read_attention,
     read_mha,
     read_retention,
@@ -13,6 +12,7 @@ from kvjax.planning.hf.attention import (
 )
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.suspects import refuse_unread
+from kvjax.planning.hf.windows import applies_to_every_layer, has_window, never_slides
 from kvjax.planning.layers import MLA, LayerSpec, RecurrentState
 from kvjax.planning.limits import MAX_LAYERS
 
@@ -78,12 +78,15 @@ def stack(
     state: Callable[[], RecurrentState] | None = None,
     overrides: Mapping[str, Mapping[str, Any]] | None = None,
     mtp_kinds: list[str] | None = None,
+    full_slides: bool = False,
 ) -> Stack:
     """Read all layers. `layer_types` wins over `pattern`; without either, all layers are alike.
 
-    `state` reads a recurrent layer, and `overrides` gives the fields that differ by kind.
+    `state` reads a recurrent layer, and `overrides` gives the fields that differ by kind. With
+    `full_slides`, the layers that the config calls full attention have its sliding window.
     """
     kinds, listed_mtp = _kinds(config, pattern)
+    kinds = ["window" if full_slides and kind == "full" else kind for kind in kinds]
     kinds = _place_indexers(config, kinds)
     num_mtp = min(config.size(*NUM_MTP_LAYERS, default=0, low=0), MAX_LAYERS)
     usual = "indexed" if "indexed" in kinds else "full"
@@ -124,9 +127,11 @@ def _kinds(config: Config, pattern: Pattern | None) -> tuple[list[str], list[str
     else:
         if not windowed:
             config.ignore("^(max_window_layers|_?sliding_window_pattern)$")
+        windowed = windowed and applies_to_every_layer(config)
         kinds = ["window" if windowed else "full"] * num_layers(config)
     is_null = config.fields.get("sliding_window", 1) is None and pattern is not None
-    if not config.flag("use_sliding_window", True) or (is_null and not config.has(*LAYER_TYPES)):
+    is_off = not config.flag("use_sliding_window", True) or never_slides(config)
+    if is_off or (is_null and not config.has(*LAYER_TYPES)):
         kinds = ["full" if kind == "window" else kind for kind in kinds]
     return kinds, rest
 

@@ -1,12 +1,10 @@
 """Families whose layers all attend to the model's own tokens."""
 
-from kvjax.planning.hf.attention import (
-    NUM_KV_HEADS,
-    has_window,
-)
+from kvjax.planning.hf.attention import NUM_KV_HEADS
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.families.registry import family
 from kvjax.planning.hf.stack import KINDS, LAYER_TYPES, Stack, every, listed, num_layers, stack
+from kvjax.planning.hf.windows import has_window
 
 
 @family(
@@ -34,7 +32,7 @@ def _full_layer_first(config: Config) -> Stack:
 
 @family(
     "beam cohere2_moe cohere_compass diffusion_gemma dots3_note flint hy_v4 hy_v4_vl laguna "
-    "mellum muse_glimmer muse_spark step3p5 unlimited_ocr modernbert-decoder"
+    "mellum muse_glimmer muse_spark step3p5 modernbert-decoder"
 )
 def _listed_layers(config: Config) -> Stack:
     """Families whose pattern, if the config omitted it, would not be the usual one."""
@@ -113,6 +111,12 @@ def _mimo(config: Config) -> Stack:
     )
     pattern = listed(config, {0: "full", 1: "window"}, "hybrid_layer_pattern")
     return stack(config, pattern, mtp_kinds=["window"])
+
+
+@family("unlimited_ocr unlimited-ocr")
+def _window_after_the_prompt(config: Config) -> Stack:
+    """Every token sees the whole prompt, and the window covers only what was generated."""
+    raise config.unsupported("sliding_window", "a window that leaves out the prompt")
 
 
 @family("gpt_neo")

@@ -10,6 +10,7 @@ from kvjax.planning.hf.attention import (
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.families.registry import family
 from kvjax.planning.hf.stack import KINDS, LAYER_TYPES, Stack, every, listed, stack
+from kvjax.planning.hf.windows import has_window
 from kvjax.planning.layers import RecurrentState
 
 
@@ -151,6 +152,7 @@ def _lightning(config: Config) -> Stack:
         config,
         listed(config, {0: "state", 1: "full"}, "attn_type_list"),
         state=lambda: RecurrentState((), states.temporal(config, *shape)),
+        full_slides=has_window(config),
     )
 
 
