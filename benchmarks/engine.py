@@ -44,6 +44,7 @@ def pretend_prefill(manager: kvjax.CacheManager, prompts: np.ndarray) -> None:
         manager.commit(manager.prepare([seqs[i] for i in rng.permutation(len(seqs))], PAGE_SIZE))
     for seq in seqs:
         manager.release(seq)
+    manager.step_log.restart()  # Or the cache would notice that these steps never ran.
 
 
 def random_cache(plan: kvjax.Plan) -> kvjax.KVCache:

@@ -50,6 +50,7 @@ def pretend_to_prefill(manager: kvjax.CacheManager, prompt: np.ndarray) -> kvjax
     seq = manager.admit(prompt)
     while seq.num_computed < len(prompt) - 1:
         manager.commit(manager.prepare([seq], min(512, len(prompt) - 1 - seq.num_computed)))
+    manager.step_log.restart()  # Or the cache would notice that these steps never ran.
     return seq
 
 

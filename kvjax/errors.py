@@ -25,6 +25,10 @@ class SequenceError(KVJaxError, ValueError):
     """A sequence or step is foreign, released, or in the wrong state for the operation."""
 
 
+class OutOfStepError(KVJaxError, RuntimeError):
+    """A cache does not hold what its manager takes it to hold."""
+
+
 class AuditError(KVJaxError):
     """A page is lost or doubly owned."""
 

@@ -17,6 +17,7 @@ def fork(sharing: Sharing, parent: Sequence) -> Sequence:
     row = table.seat(child, tokens)
     table.scalars[:, row] = table.scalars[:, source]
     table.synced[row] = 0
+    table.overlap.last_step[row] = table.overlap.last_step[source]
     table.encoder_status[row] = min(table.encoder_status[row], ENCODER_HELD)
     for t, ledger in enumerate(table.ledgers):
         table.held(t, row)[:] = pages = table.held(t, source)
@@ -48,6 +49,8 @@ def _rewind(
 ) -> None:
     """Keep `num_tokens` ids and the KV of `num_computed`, or of fewer if the rest is gone."""
     table, row = sharing.table, seq._row
+    if num_computed < table.computed[row]:
+        table.overlap.last_step[row] = 0
     if not _can_rewind(sharing, row, num_computed):
         sharing.leave(seq)
         table.known[row], seq._identity = num_tokens, identity

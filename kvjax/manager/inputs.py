@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.manager.order import Stamp
 from kvjax.planning.buckets import Bucket
 from kvjax.planning.limits import check_int
 
@@ -28,7 +29,7 @@ class StepFields(NamedTuple):
     query_lens: Any
     """[B]: this step's tokens and drafts."""
     token_ids: Any
-    """[T]: an id that has not arrived yet is `-1 - i`, where `i` is the sequence's index in its
+    """[T]: an id that has not arrived yet is `-1 - i`, where `i` is the sequence's index in the
     previous step."""
     entry_starts: Any
     """[G, B]: the first table column that changes."""
@@ -54,6 +55,8 @@ class StepFields(NamedTuple):
     """[B] if the model has an encoder: its output's length."""
     encoder_writes: Any
     """[B] likewise: 1 where this step must store the encoder's keys and values."""
+    stamp: Any
+    """[5]: the step's `order.Stamp`."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,6 +112,7 @@ def field_map(bucket: Bucket) -> FieldMap:
         draft_parents=(seqs, drafts if bucket.kind == "tree" else 0),
         encoder_lens=(seqs if bucket.has_encoder else 0,),
         encoder_writes=(seqs if bucket.has_encoder else 0,),
+        stamp=(len(Stamp._fields),),
     )
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
     return FieldMap(bucket, StepFields(0, *ends[:-1]), shapes, ends[-1])

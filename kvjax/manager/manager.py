@@ -14,6 +14,7 @@ from kvjax.manager.admission import Admission
 from kvjax.manager.audit import audit
 from kvjax.manager.guard import Guard, exclusive
 from kvjax.manager.open_steps import OpenSteps
+from kvjax.manager.order import StepLog
 from kvjax.manager.packing import BucketIndex, pack
 from kvjax.manager.reservation import Reservation
 from kvjax.manager.sequences import ONE, Sequence, SequenceTable, as_list, check_distinct
@@ -99,6 +100,11 @@ class CacheManager:
     @property
     def weight_version(self) -> Label:
         return self._weight_version
+
+    @property
+    def step_log(self) -> StepLog:
+        """The steps that the cache must have run. `KVCache.check` and the tiers read it."""
+        return self._table.log
 
     # Sequences.
 
@@ -289,6 +295,7 @@ class CacheManager:
 
         Raises:
             OutOfPagesError: Some group is short of `error.shortfall` pages.
+            SequenceError: A token's id is neither appended nor among the previous step's samples.
         """
         table, seqs = self._table, as_list(seqs)
         if self._shortcuts and drafts is draft_parents is None and not self._open.steps:
@@ -298,10 +305,11 @@ class CacheManager:
         members = table.members(seqs)
         work = check_work(self._plan, table, members, num_tokens, drafts, draft_parents)
         with self._open.replacing(members) if self._open.steps else _NOTHING_TO_REPLACE:
+            was_in_previous = self._open.check_ids(work)
             reservation = Reservation.take(self._plan, table, self._tree, work)
         may_share = self._buckets.has_shared_decode and work.num_tokens == len(members.seqs)
         shared_len = self._sharing.shared_len(members) if may_share else 0
-        inputs, needs = pack(reservation, self._buckets, shared_len)
+        inputs, needs = pack(reservation, self._buckets, shared_len, was_in_previous)
         return self._open.add(Step(self._buckets, table, inputs, needs, reservation))
 
     @exclusive
@@ -313,11 +321,16 @@ class CacheManager:
                 draft indices. Their ids are appended if `prepare` was given them.
         """
         self._open.check_prepared(step)
+        log, number = self._table.log, step.number
         if accepted is None and not isinstance(step._booking, Reservation):
-            step._booking.settle()
+            step._booking.settle(number)
         else:
             work = step._reservation.work
-            settle(self._sharing, step._reservation, check_accepted(work, accepted))
+            settle(self._sharing, step._reservation, check_accepted(work, accepted), number)
+        log.commit(number)
+        if number in (0, log.newest_commit):
+            num_drafts = 0 if accepted is None else self._plan.num_draft_tokens
+            self._table.overlap.commit(number, num_drafts)
         self._open.close(step, "committed")
         self._counters.num_steps += 1
 
@@ -344,6 +357,7 @@ class CacheManager:
     def reset(self) -> None:
         """Forget all that was on the device, after `KVCache.release`. Sequences are retracted."""
         self._open.cancel_all()
+        self._table.log.restart()
         self._sharing.forget_device()
         for seq in list(self._table.running()):
             self.retract(seq)

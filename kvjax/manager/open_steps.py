@@ -8,6 +8,7 @@ import numpy as np
 from kvjax.errors import KVJaxError, SequenceError
 from kvjax.manager.sequences import Members, Sequence, SequenceTable
 from kvjax.manager.steps import Step
+from kvjax.manager.work import Work
 
 
 class OpenSteps:
@@ -29,8 +30,13 @@ class OpenSteps:
         self._check_own(step)
         if step._status != "cancelled":
             self.check_prepared(step)
-            step._reservation.undo(step._reservation.live_mask())
-            self.close(step, "cancelled")
+            if step._reservation.updates_state_in_place() and not step.begun_in_torch:
+                self.table.log.drop(step.number)
+            self._undo(step)
+
+    def _undo(self, step: Step) -> None:
+        step._reservation.undo(step._reservation.live_mask())
+        self.close(step, "cancelled")
 
     def cancel_all(self) -> None:
         for step in list(self.steps):
@@ -39,11 +45,12 @@ class OpenSteps:
     @contextlib.contextmanager
     def replacing(self, members: Members) -> Iterator[None]:
         """Cancel the steps that have any of these sequences, unless their successor is refused."""
-        before, dropped = list(self.steps), []
+        before, dropped, in_place = list(self.steps), [], []
         for step in before:
             if _mask(step, members.rows).any():
                 dropped.append((step, step._reservation.restore_point()))
-                self.cancel(step)
+                in_place += [step.number] * step._reservation.updates_state_in_place()
+                self._undo(step)
         try:
             yield
         except KVJaxError:
@@ -52,6 +59,18 @@ class OpenSteps:
                 step._status = "prepared"
             self.steps = before
             raise
+        for number in in_place:
+            self.table.log.drop(number)
+
+    def check_ids(self, work: Work) -> np.ndarray | None:
+        """Refuse ids that nobody has. If any may be on the device, say whose samples are there."""
+        overlap, (seqs, rows) = self.table.overlap, work.members
+        outstanding = work.starts - self.table.known[rows]
+        if work.drafts is None and not np.count_nonzero(outstanding >= 0):
+            return None
+        was_in_previous = overlap.was_in_previous(rows, self.steps[-1].number if self.steps else 0)
+        overlap.check(seqs, outstanding, was_in_previous)
+        return was_in_previous
 
     def withdraw(self, seq: Sequence) -> bool:
         """Take a sequence out of its open step, if it has one. The others can still commit."""

@@ -7,6 +7,7 @@ import numpy as np
 
 from kvjax.manager.forward_mode import ForwardMode
 from kvjax.manager.inputs import FieldMap, StepFields, StepInputs, field_map
+from kvjax.manager.overlap import NO_SOURCE
 from kvjax.manager.reservation import Reservation
 from kvjax.manager.sequences import ENCODER_READY, SequenceTable
 from kvjax.manager.spans import Spans
@@ -63,7 +64,10 @@ class BucketIndex:
 
 
 def pack(
-    reservation: Reservation, buckets: BucketIndex, shared_len: int
+    reservation: Reservation,
+    buckets: BucketIndex,
+    shared_len: int,
+    was_in_previous: np.ndarray | None,
 ) -> tuple[StepInputs, Needs]:
     """Build a new array each time, since JAX may still be reading the previous step's."""
     table, work = reservation.table, reservation.work
@@ -87,7 +91,9 @@ def pack(
     packed[at.rows : at.rows + size] = rows
     packed[at.seq_lens : at.seq_lens + size] = work.ends
     packed[at.query_lens : at.query_lens + size] = query_lens
-    packed[at.token_ids : at.token_ids + work.num_tokens] = _token_ids(table, work)
+    packed[at.token_ids : at.token_ids + work.num_tokens] = _token_ids(table, work, was_in_previous)
+    if size:
+        packed[at.stamp :] = table.log.stamp()
     for g, (starts, spans) in enumerate(changes):
         if spans.total:
             offset = g * bucket.num_seqs
@@ -139,16 +145,17 @@ def _table_changes(reservation: Reservation) -> list[tuple[np.ndarray, Spans]]:
     return changes
 
 
-def _token_ids(table: SequenceTable, work: Work) -> np.ndarray:
+def _token_ids(table: SequenceTable, work: Work, was_in_previous: np.ndarray | None) -> np.ndarray:
+    """`was_in_previous` is None if the step has no drafts, and the host knows all its ids."""
     rows, drafts = work.members.rows, work.drafts
     if work.num_tokens == len(rows):
         ids = table.flat_tokens[table.token_cells(rows, work.starts)]
     else:
         ids = table.tokens[Spans(rows, work.starts, work.ends).index]
-    late = work.bases > table.known[rows]
-    if drafts is None and not np.count_nonzero(late):
+    if was_in_previous is None:
         return ids
-    ids, placeholders = ids.copy(), -1 - table.last_index[rows]
+    ids, late = ids.copy(), work.bases > table.known[rows]
+    placeholders = np.where(was_in_previous, -1 - table.last_index[rows], NO_SOURCE)
     ends = (work.ends - work.starts).cumsum()
     first_drafts = ends - (work.ends - work.bases)
     ids[first_drafts[late] - 1] = placeholders[late]

@@ -138,6 +138,12 @@ class Reservation:
     def live_mask(self) -> np.ndarray:
         return np.ones(len(self.work.starts), np.bool_) if self.live is None else self.live
 
+    def updates_state_in_place(self) -> bool:
+        return any(
+            ((slots.sources == slots.targets) & self.live_mask()).any()
+            for slots in self.states.values()
+        )
+
     def undo(self, chosen: np.ndarray) -> None:
         """Put the sequences of the mask `chosen` back as they were before the step."""
         table, rows = self.table, self.work.members.rows

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvjax.errors import SequenceError, TooManySequencesError
+from kvjax.manager.order import StepLog
+from kvjax.manager.overlap import Overlap
 from kvjax.manager.spans import Spans
 from kvjax.prefix.identity import Content
 from kvjax.prefix.nodes import Node, Track
@@ -166,6 +168,7 @@ class SequenceTable:
         self.shared_tails: set[int] = set()
         """Rows whose next write may fall in a page that others have too."""
         self.moves: dict[int, Moves] = {}
+        self.log, self.overlap = StepLog(), Overlap(num_rows)
         self._members: Members | None = None
 
     def running(self) -> Iterator[Sequence]:
@@ -203,7 +206,7 @@ class SequenceTable:
         self.grow((known if known > encoder_len else encoder_len) + 1, self.free_rows[-1] + 1)
         seq._row = row = self.free_rows.pop()
         self.seqs[row] = seq
-        self.scalars[:, row] = 0
+        self.scalars[:, row] = self.overlap.last_step[row] = 0
         self.tokens[row, :known] = tokens
         self.known[row], self.encoder_len[row] = known, encoder_len
         return row

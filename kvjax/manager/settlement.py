@@ -9,7 +9,9 @@ from kvjax.manager.spans import Spans
 from kvjax.manager.work import Accepted
 
 
-def settle(sharing: Sharing, reservation: Reservation, accepted: Accepted | None) -> None:
+def settle(
+    sharing: Sharing, reservation: Reservation, accepted: Accepted | None, number: int
+) -> None:
     """Advance the step's live sequences, publish those that are due, and give back the rest."""
     table, work = reservation.table, reservation.work
     rows, index = work.members.rows, table.indices[: len(work.starts)]
@@ -20,7 +22,7 @@ def settle(sharing: Sharing, reservation: Reservation, accepted: Accepted | None
         rows, lengths, columns = rows[index], lengths[index], columns[index]
     table.computed[rows] = lengths
     table.synced[rows] = columns
-    table.last_index[rows] = index
+    table.last_index[rows], table.overlap.last_step[rows] = index, number
     if accepted is not None or table.shared_tails or table.moves:
         _finish_rewrites(reservation, accepted, index)
     if table.encoders:

@@ -37,8 +37,9 @@ class _Prefill:
         work = Work(Members([self.seq], rows), starts, ends, ends, self.end - self.start, None)
         return Reservation(self.sharing.table, work, old_columns)
 
-    def settle(self) -> None:
+    def settle(self, number: int) -> None:
         table, row, end = self.sharing.table, self.row, self.end
+        table.overlap.last_step[row] = number
         table.computed[row], table.last_index[row] = end, 0
         table.synced[row] = -(-end // table.page_size)
         if end >= table.publish_at.item(row):
@@ -58,8 +59,9 @@ class _Decode:
         work = Work(self.members, self.starts, self.ends, self.ends, len(self.ends), None)
         return Reservation(self.sharing.table, work, self.old_columns)
 
-    def settle(self) -> None:
+    def settle(self, number: int) -> None:
         table, (seqs, rows) = self.sharing.table, self.members
+        table.overlap.last_step[rows] = number
         table.computed[rows], table.synced[rows] = self.ends, self.columns
         table.last_index[rows] = table.indices[: len(rows)]
         for i in (self.ends >= table.publish_at[rows]).nonzero()[0].tolist():
@@ -112,6 +114,7 @@ class Shortcuts:
             cells[at.entry_starts], cells[at.entry_counts] = synced, columns - synced
             packed[at.entries : at.entries + columns - synced] = pages[row, synced:columns]
         packed[at.token_ids : at.token_ids + count] = table.tokens[row, start:end]
+        packed[at.stamp :] = table.log.stamp()
         packed.setflags(write=False)
         booking = _Prefill(self.sharing, seq, row, start, end, have)
         return Step(self.buckets, table, StepInputs(packed, bucket), needs, booking)
@@ -130,6 +133,10 @@ class Shortcuts:
         num_new = len(growing := counts.nonzero()[0])
         if num_new > ledger.num_available:
             return None
+        known = table.known[rows]
+        may_be_late = known.tobytes() != ends.tobytes()
+        if may_be_late and not table.overlap.can_supply(rows[known < ends], starts - known):
+            return None
 
         table.grow(longest + 1)
         shared_len = self.sharing.shared_len(members) if self.buckets.has_shared_decode else 0
@@ -143,8 +150,8 @@ class Shortcuts:
             packed[at.entry_starts : at.entry_starts + size] = have
             packed[at.entry_counts : at.entry_counts + size] = counts
             packed[at.entries : at.entries + num_new] = pages
-        ids, known = table.flat_tokens[table.token_cells(rows, starts)], table.known[rows]
-        if known.tobytes() != ends.tobytes():
+        ids = table.flat_tokens[table.token_cells(rows, starts)]
+        if may_be_late:
             ids = np.where(known < ends, -1 - table.last_index[rows], ids)
         cells = packed.data
         cells[0], cells[1], cells[2], cells[3] = size, size, shared_len, _DECODE
@@ -152,6 +159,7 @@ class Shortcuts:
         packed[at.seq_lens : at.seq_lens + size] = ends
         packed[at.query_lens : at.query_lens + size] = ONE
         packed[at.token_ids : at.token_ids + size] = ids
+        packed[at.stamp :] = table.log.stamp()
         packed.setflags(write=False)
         booking = _Decode(self.sharing, members, starts, ends, have, columns)
         return Step(self.buckets, table, StepInputs(packed, bucket), needs, booking)

@@ -21,7 +21,7 @@ class Shortcut(Protocol):
 
     def as_reservation(self) -> Reservation: ...
 
-    def settle(self) -> None:
+    def settle(self, number: int) -> None:
         """Commit the step, which must still have all of its sequences."""
 
 
@@ -32,7 +32,17 @@ class Step:
     padding, for engines with kernels of their own.
     """
 
-    __slots__ = ("_booking", "_buckets", "_general", "_needs", "_status", "_table", "inputs")
+    __slots__ = (
+        "_booking",
+        "_buckets",
+        "_general",
+        "_needs",
+        "_status",
+        "_table",
+        "begun_in_torch",
+        "inputs",
+        "number",
+    )
 
     def __init__(
         self,
@@ -43,6 +53,10 @@ class Step:
         booking: Reservation | Shortcut,
     ) -> None:
         self.inputs = inputs
+        self.number = table.log.number if needs.num_tokens else 0
+        """Counts the manager's steps from 1; 0 for an idle step."""
+        self.begun_in_torch = False
+        """Such a step's kernels may not have run, so `cancel` takes the caller's word for it."""
         self._buckets, self._table, self._needs, self._booking = buckets, table, needs, booking
         self._general: Reservation | None = None
         self._status = "prepared"

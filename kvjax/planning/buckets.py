@@ -10,6 +10,11 @@ MIN_SHARED_SEQS = 8
 """Below this many sequences, reading a shared prefix once saves less than merging costs."""
 
 
+def record_size(platform: str) -> int:
+    """The int32 entries of a cache's record of its steps. A TPU pads an array to 128."""
+    return 128 if platform.startswith("tpu") else 4
+
+
 @dataclasses.dataclass(frozen=True)
 class Bucket:
     """The static shape of a step.

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from kvjax.errors import InvalidArgumentError, PlanError, UnsupportedError
+from kvjax.planning.buckets import record_size
 from kvjax.planning.dtypes import canonical_dtype
 from kvjax.planning.formats import pool_layout, table_shape
 from kvjax.planning.grouping import Stage, arrange
@@ -164,7 +165,7 @@ class Planner:
         num_tables = len(self.kinds) - self.kinds.count("state")
         most = 0
         for stage, layouts in zip(self.stages, self.layouts, strict=True):
-            total = 4 * num_tables * num_rows * num_columns
+            total = 4 * (num_tables * num_rows * num_columns + record_size(self.options.platform))
             for pool, layout in zip(stage.pools, layouts, strict=True):
                 if pages[pool.arena] * layout.num_layers * layout.page_size > MAX_INDEX:
                     return math.inf

@@ -6,7 +6,7 @@ import math
 
 import xxhash
 
-from kvjax.planning.buckets import Bucket, StepLimits, list_buckets
+from kvjax.planning.buckets import Bucket, StepLimits, list_buckets, record_size
 from kvjax.planning.formats import payload_bytes
 from kvjax.planning.layers import LayerSpec, Retention
 from kvjax.planning.layout import PoolLayout
@@ -144,9 +144,14 @@ class Plan:
         return 4 * self.num_tables * math.prod(self.table_shape)
 
     @property
+    def record_bytes(self) -> int:
+        """The cache's record of the steps that it has run."""
+        return 4 * record_size(self.platform)
+
+    @property
     def total_bytes(self) -> int:
         """What `KVCache.create` allocates on each device."""
-        return sum(pool.total_bytes for pool in self.pools) + self.table_bytes
+        return sum(pool.total_bytes for pool in self.pools) + self.table_bytes + self.record_bytes
 
     @property
     def bytes_per_token(self) -> int:

@@ -24,12 +24,13 @@ def itemize(plan: Plan) -> list[Item]:
     ]
     scales = sum(_block_scales(pool) + pool.scale_bytes for pool in plan.pools)
     padding = sum((pool.num_pages - 1) * pool.page_bytes - _payload(pool) for pool in plan.pools)
+    reserved = sum(pool.page_bytes for pool in plan.pools) + plan.record_bytes
     rows, columns = plan.table_shape
     return [
         *items,
         Item("scales", "", scales),
         Item("padding", "", padding),
-        Item("reserved", "page 0 of each pool", sum(pool.page_bytes for pool in plan.pools)),
+        Item("reserved", "page 0 of each pool, and a record of steps", reserved),
         Item("table", f"{plan.num_tables} of {rows:,} x {columns:,} int32", plan.table_bytes),
     ]
 

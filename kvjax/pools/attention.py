@@ -69,6 +69,7 @@ def attend(
 
     def local(site: Site, q: Array, sinks: Array | None, selected: Array | None) -> Array:
         index, ragged = site.place.index, ragged_batch(site, causal and not cross)
+        q = site.nan_if_out_of_step(q)
         return site.pool.attend(q, index, ragged, sinks=sinks, selected=selected, **options)
 
     splits = PER_HEAD, Split(replicas=False, tensor_axis=0), PER_HEAD if by_head else PER_REPLICA

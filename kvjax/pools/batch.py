@@ -55,6 +55,7 @@ class Batch:
     encoder_writes: jax.Array | None
     """[B] likewise: whether this step must store the sequence's encoder keys and values."""
     counts: jax.Array
+    stamp: jax.Array
     bucket: Bucket = dataclasses.field(metadata=STATIC)
     placement: Placement | None = dataclasses.field(default=None, metadata=STATIC)
 

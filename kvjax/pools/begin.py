@@ -10,6 +10,7 @@ from kvjax.manager.inputs import StepFields, StepInputs
 from kvjax.pallas.ragged import find_segments
 from kvjax.planning.buckets import Bucket
 from kvjax.planning.plans import Plan
+from kvjax.pools import records
 from kvjax.pools.base import Pool
 from kvjax.pools.batch import Batch, draft_ancestry
 from kvjax.pools.table import ReqToTokenPool
@@ -18,9 +19,12 @@ Tables = tuple[ReqToTokenPool | None, ...]
 
 
 def begin_step(
-    plan: Plan, pools: tuple[Pool, ...], tables: Tables, inputs: StepInputs
-) -> tuple[tuple[Pool, ...], Tables, Batch]:
+    plan: Plan, pools: tuple[Pool, ...], tables: Tables, record: Array, inputs: StepInputs
+) -> tuple[tuple[Pool, ...], Tables, Array, Batch]:
     fields = dataclasses.replace(inputs, packed=inputs.packed.reshape(-1)).unpack()
+    record, is_repeat = records.begin(record, fields)
+    # A step overwrites the sources of its own moves, so one that runs again must not move again.
+    copies, moves = (jnp.where(is_repeat, 0, pairs) for pairs in (fields.copies, fields.moves))
     new_pools, new_tables = list(pools), list(tables)
     with_tables = [(group, table) for group, table in enumerate(tables) if table is not None]
     for number, (group, table) in enumerate(with_tables):
@@ -36,10 +40,10 @@ def begin_step(
         groups = [plan.groups[group] for group, _ in with_tables]
         numbers = [number for number, group in enumerate(groups) if group.arena == arena_index]
         for index in arena.pools if numbers else ():
-            pool = new_pools[index].move_pages(*_targets_and_sources(fields.copies, numbers))
-            new_pools[index] = pool.move_kv_cache(*_targets_and_sources(fields.moves, numbers))
+            pool = new_pools[index].move_pages(*_targets_and_sources(copies, numbers))
+            new_pools[index] = pool.move_kv_cache(*_targets_and_sources(moves, numbers))
     batch = _batch(plan, tuple(new_tables), fields, inputs.bucket)
-    return tuple(new_pools), tuple(new_tables), batch
+    return tuple(new_pools), tuple(new_tables), record, batch
 
 
 def _targets_and_sources(pairs: Array, numbers: list[int]) -> tuple[Array, Array]:
@@ -86,6 +90,7 @@ def _batch(plan: Plan, tables: Tables, fields: StepFields, bucket: Bucket) -> Ba
         encoder_lens=fields.encoder_lens if bucket.has_encoder else None,
         encoder_writes=fields.encoder_writes > 0 if bucket.has_encoder else None,
         counts=fields.counts,
+        stamp=fields.stamp,
         bucket=bucket,
     )
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,16 @@ from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.inputs import StepInputs, field_map
+from kvjax.manager.manager import CacheManager
+from kvjax.manager.order import check_record
 from kvjax.pallas import Backend
 from kvjax.pallas.checks import as_indices
-from kvjax.planning.buckets import Bucket
+from kvjax.planning.buckets import Bucket, record_size
 from kvjax.planning.layers import MHA, MLA
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.plans import Plan
 from kvjax.planning.sizes import format_bytes
-from kvjax.pools import layer_io
+from kvjax.pools import layer_io, records
 from kvjax.pools.base import Kernels, Pool, allocate_pool, pool_splits
 from kvjax.pools.batch import Batch
 from kvjax.pools.begin import Tables, begin_step
@@ -56,6 +58,8 @@ class KVCache:
     """In the order of `plan.pools`."""
     tables: Tables
     """By group; None for a state group."""
+    record: Array
+    """int32: which steps have begun on this cache, and whether it is out of step."""
     plan: Plan = dataclasses.field(metadata=STATIC)
     placement: Placement | None = dataclasses.field(default=None, metadata=STATIC)
 
@@ -100,7 +104,8 @@ class KVCache:
             else ReqToTokenPool(allocate(plan.table_shape, "int32", PER_REPLICA, where), kernels)
             for group in plan.groups
         )
-        return cls(pools, tables, plan, placement)
+        record = allocate((record_size(plan.platform),), "int32", PER_REPLICA, where)
+        return cls(pools, tables, record, plan, placement)
 
     def __repr__(self) -> str:
         pools = ", ".join(layout.name for layout in self.plan.pools)
@@ -112,6 +117,8 @@ class KVCache:
         """Start a step: apply its table changes, page copies and slot moves.
 
         Call it once a step. To run a step as several jitted calls, pass the batch between them.
+        If the cache is out of step with the manager, attention and states are NaN from then on,
+        and `check` says why. Outside `jit`, this raises `OutOfStepError` itself.
         """
         check_type("inputs", inputs, StepInputs, "step.inputs")
         self._check_step(inputs.bucket)
@@ -124,15 +131,41 @@ class KVCache:
         packed = jnp.asarray(as_indices("inputs.packed", inputs.packed, shape))
         splits = self._splits()
         with jax.named_scope("kvjax.begin"):
-            pools, tables, batch = run_sharded(
+            pools, tables, record, batch = run_sharded(
                 functools.partial(begin_step, self.plan),
                 self.placement,
-                (self.pools, self.tables, StepInputs(packed, inputs.bucket)),
-                (splits.pools, splits.tables, PER_REPLICA),
-                (splits.pools, splits.tables, PER_REPLICA),
+                (self.pools, self.tables, self.record, StepInputs(packed, inputs.bucket)),
+                (splits.pools, splits.tables, PER_REPLICA, PER_REPLICA),
+                (splits.pools, splits.tables, PER_REPLICA, PER_REPLICA),
             )
-        batch = dataclasses.replace(batch, placement=self.placement)
-        return dataclasses.replace(self, pools=pools, tables=tables), batch
+        cache = dataclasses.replace(self, pools=pools, tables=tables, record=record)
+        if not is_traced(record):
+            cache.check()
+        return cache, dataclasses.replace(batch, placement=self.placement)
+
+    def check(self, manager: CacheManager | Sequence[CacheManager] | None = None) -> None:
+        """Raise `OutOfStepError`, with the cause, if a step found this cache out of step.
+
+        It waits for the steps that were dispatched.
+
+        Args:
+            manager: Also check that the cache has run all the steps that this manager has
+                committed. For data-parallel replicas, their managers in order.
+        """
+        check_alive("cache", self)
+        if is_traced(self.record):
+            raise InvalidArgumentError("check reads from the device, so call it outside jit.")
+        replicas = num_shards(self.placement)[0]
+        managers = manager if isinstance(manager, Sequence) else [manager]
+        if manager is not None:
+            for each in managers:
+                check_type("manager", each, CacheManager, "kvjax.CacheManager")
+            if len(managers) != replicas:
+                raise InvalidArgumentError(f"Pass a manager for each of the {replicas} replica(s).")
+        for device, replica in records.replicas(self.record).items():
+            owner = None if manager is None else managers[replica]
+            log = None if owner is None else owner.step_log
+            check_record(records.read(self.record, device), log)
 
     def write(
         self,
@@ -245,7 +278,8 @@ class KVCache:
 
     def _splits(self) -> Any:
         tables: Any = jax.tree.map(lambda _: PER_REPLICA, self.tables)
-        return dataclasses.replace(self, pools=tuple(map(pool_splits, self.pools)), tables=tables)
+        pools, record = tuple(map(pool_splits, self.pools)), cast(Array, PER_REPLICA)
+        return dataclasses.replace(self, pools=pools, tables=tables, record=record)
 
     def _check_step(self, bucket: Bucket) -> None:
         check_alive("cache", self)
@@ -260,10 +294,12 @@ class KVCache:
     ) -> layer_io.Site:
         check_type("batch", batch, Batch, "cache.begin")
         self._check_step(batch.bucket)
+        if not is_traced(self.record):
+            self.check()
         place = find_place(self.plan, role, layer, group, writing=writing)
         pool = group_view(self.plan, self.pools[place.pool], place)
         return layer_io.Site(
-            self.plan, place, pool, self.tables[place.group], batch, self.placement
+            self.plan, place, pool, self.tables[place.group], self.record, batch, self.placement
         )
 
     def _with_pool(self, site: layer_io.Site, pool: Pool) -> Self:

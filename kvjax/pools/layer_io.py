@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -12,7 +13,7 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.pallas.checks import as_floats
 from kvjax.planning.layers import MHA, MLA, StateTensor
 from kvjax.planning.plans import Plan
-from kvjax.pools import rows
+from kvjax.pools import records, rows
 from kvjax.pools.base import pool_splits
 from kvjax.pools.batch import Batch
 from kvjax.pools.begin import encoder_slots
@@ -40,6 +41,7 @@ class Site:
     place: Place
     pool: Any
     table: ReqToTokenPool | None
+    record: Array
     batch: Batch
     placement: Placement | None
 
@@ -47,21 +49,34 @@ class Site:
     def num_tokens(self) -> int:
         return len(self.batch.positions)
 
+    def nan_if_out_of_step(self, x: Array) -> Array:
+        """For use on one device's part, inside `run`."""
+        return records.nan_if_out_of_step(self.record, self.batch.stamp, x)
+
     def run(
         self, fn: Callable[..., Any], args: tuple[Any, ...], splits: tuple[Any, ...], out: Any
     ) -> Any:
         """Call `fn(site, *args)` with each device's part of the site and of `args`."""
         index = self.place.index
 
-        def local(pool: Any, table: Any, batch: Batch, traced: Any, *args: Any) -> Any:
+        def local(
+            pool: Any, table: Any, record: Array, batch: Batch, traced: Any, *args: Any
+        ) -> Any:
             place = self.place if traced is None else self.place._replace(index=traced)
-            return fn(Site(self.plan, place, pool, table, batch, None), *args)
+            return fn(Site(self.plan, place, pool, table, record, batch, None), *args)
 
         return run_sharded(
             local,
             self.placement,
-            (self.pool, self.table, self.batch, index if is_traced(index) else None, *args),
-            (pool_splits(self.pool), PER_REPLICA, PER_REPLICA, WHOLE, *splits),
+            (
+                self.pool,
+                self.table,
+                self.record,
+                self.batch,
+                index if is_traced(index) else None,
+                *args,
+            ),
+            (pool_splits(self.pool), PER_REPLICA, PER_REPLICA, PER_REPLICA, WHOLE, *splits),
             out,
         )
 
@@ -94,8 +109,10 @@ def write(site: Site, k: Any, v: Any, label: Any, index_key: Any) -> Any:
     return site.run(_write_heads, parts, (PER_HEAD,) * len(parts), splits)
 
 
-def _write_heads(site: Site, *parts: Array) -> Any:
-    return site.pool.set_kv_buffer(site.place.index, site.batch.slots[site.place.group], *parts)
+def _write_heads(site: Site, k: Array, *parts: Array) -> Any:
+    # Attention kernels other than kvjax's learn of a fault through the keys.
+    slots, k = site.batch.slots[site.place.group], site.nan_if_out_of_step(k)
+    return site.pool.set_kv_buffer(site.place.index, slots, k, *parts)
 
 
 def _write_latent(site: Site, k: Array, index_key: Array | None) -> Any:
@@ -139,7 +156,7 @@ def read_state(site: Site) -> LayerState:
     def local(site: Site) -> LayerState:
         slots = site.batch.state_slots[site.place.group]
         assert slots is not None
-        return site.pool.read(site.place.index, slots[:, 0])
+        return jax.tree.map(site.nan_if_out_of_step, site.pool.read(site.place.index, slots[:, 0]))
 
     return site.run(local, (), (), _map_state(site, lambda tensor: _state_split(tensor, 1)))
 

@@ -12,9 +12,11 @@ import numpy as np
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager import CacheManager
+from kvjax.manager.order import Record
 from kvjax.pallas.rows import Rows
 from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
+from kvjax.pools import records
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_alive, check_type, is_traced
 from kvjax.pools.sharding import num_shards
@@ -73,6 +75,7 @@ class CachePages:
                 "with a mesh, or pass device_pages."
             )
         check_int("replica", replica, 0, num_shards(cache.placement)[0] - 1)
+        self._devices = [at for at, i in records.replicas(cache.record).items() if i == replica]
         self._buffers = [
             [(p, b) for p in arena.pools for b in range(len(plan.pools[p].buffers))]
             for arena in plan.arenas
@@ -152,6 +155,15 @@ class CachePages:
         scales = (pool.scales for pool in cache.pools if pool.scales is not None)
         # A view of the array itself would make its next donation a copy.
         return [np.asarray(jnp.copy(array.addressable_data(0))) for array in scales]
+
+    def record(self, cache: KVCache, wait: bool) -> Record | None:
+        if not (wait or cache.record.is_ready()) or not self._devices:
+            return None
+        return records.read(cache.record, self._devices[0])
+
+    def with_record(self, cache: KVCache, record: Record) -> KVCache:
+        changes = dict.fromkeys(self._devices, record)
+        return dataclasses.replace(cache, record=records.replace(cache.record, changes))
 
     def _num_pages(self, arena: int) -> int:
         return self._plan.arenas[arena].num_pages

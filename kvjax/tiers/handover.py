@@ -18,6 +18,7 @@ from kvjax.planning.layout import PoolLayout
 from kvjax.planning.limits import check_int
 from kvjax.pools.storage import put_rows, take_rows
 from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
+from kvjax.tiers.in_step import InStep
 from kvjax.tiers.keys import binding, page_key
 from kvjax.tiers.page_format import padded, page_formats
 from kvjax.tiers.storage import Bytes
@@ -49,6 +50,7 @@ class Handover:
     ) -> None:
         self._device = reach_device(manager, cache, replica, device_pages)
         self._manager, self._guard = manager, manager._guard
+        self._in_step = InStep(self._device, manager.step_log)
         self._formats = page_formats(manager.plan, self._device)
         self._arenas = [group.arena for group in manager.plan.groups]
 
@@ -56,6 +58,7 @@ class Handover:
     def export(self, cache: Any, seq: Sequence) -> bytes:
         """All that `seq` needs to go on from `seq.num_computed`. It waits for the device."""
         self._device.check(cache)
+        self._in_step.check(cache)
         pages, length = books.outgoing(self._manager, seq), seq.num_computed
         digest = books.digest(self._manager, seq, length)
         with outside_any_mesh():
@@ -90,6 +93,7 @@ class Handover:
             OutOfPagesError: Nothing was reserved, and some group is short.
         """
         self._device.check(cache)
+        self._in_step.check(cache, wait=False)
         self._manager._table.check_running(seq)
         if not isinstance(data, Bytes):
             raise InvalidArgumentError(
@@ -105,6 +109,7 @@ class Handover:
                     for row, payload in enumerate(wanted[span]):
                         page_format.unpack(payload, [block[row] for block in blocks])
                     cache = self._device.scatter(cache, arena, padded(pages[span], size), blocks)
+            cache = self._in_step.note_load(cache)
         books.accept(self._manager, seq)
         return cache
 

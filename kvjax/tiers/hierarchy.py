@@ -5,16 +5,18 @@ import math
 import numbers
 import os
 from collections.abc import Iterator
+from collections.abc import Sequence as ListOf
 from typing import Any, Self, TypeVar
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager import CacheManager, Sequence
 from kvjax.manager.guard import Guard, exclusive
 from kvjax.manager.tiering import Policies, Tiering, check_manager
-from kvjax.manager.transfers import Agree, PrefetchPolicy, WritePolicy
+from kvjax.manager.transfers import Agree, Copy, PrefetchPolicy, WritePolicy
 from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
 from kvjax.tiers.directory import DirectoryStorage
 from kvjax.tiers.host_pool import HostPool, size_host_pool
+from kvjax.tiers.in_step import InStep
 from kvjax.tiers.keys import binding
 from kvjax.tiers.page_format import check_storable, page_formats
 from kvjax.tiers.ranks import default_agreement
@@ -56,6 +58,8 @@ class Tiers:
     _guard: Guard
     _manager: CacheManager
     _pool: HostPool
+    _in_step: InStep
+    _has_refused_copy: bool
     _calls: StorageCalls | None
     _tiering: Tiering
     _owns_storage: bool
@@ -97,11 +101,12 @@ class Tiers:
         def bind() -> bytes:
             return binding(plan, manager.weight_version, formats, device.scales(pool.cache))
 
-        self._calls = None
+        self._calls, self._in_step = None, InStep(device, manager.step_log)
+        self._has_refused_copy = False
         if storage is not None:
             self._calls = StorageCalls(plan, storage, pool, bind, storage_timeout)
         self._tiering = Tiering(
-            manager, num_pages, policies, copier=pool.copy, store=self._calls, agree=agree
+            manager, num_pages, policies, copier=self._copy, store=self._calls, agree=agree
         )
 
     @exclusive
@@ -113,7 +118,11 @@ class Tiers:
         unless they never will be.
 
         Args:
-            wait: Return only when no sequence `is_loading`. Otherwise this waits for nothing.
+            wait: Return only when no sequence `is_loading`. Otherwise this waits only for the
+                steps in flight, and only if it has pages to save.
+
+        Raises:
+            OutOfStepError: The cache has not run the steps that the manager has committed.
         """
         with self._lending(cache):
             self._tiering.sync()
@@ -183,12 +192,37 @@ class Tiers:
         if self._is_closed:
             raise InvalidArgumentError("These tiers are closed. Make new ones.")
         self._pool.device.check(cache)
-        self._pool.cache = cache
+        self._pool.cache, self._has_refused_copy = cache, False
         try:
             with outside_any_mesh():
+                self._in_step.check(cache, wait=False)
+                self._check_scales(cache)
                 yield
+                if self._has_refused_copy:
+                    self._in_step.check(self._pool.cache)
         finally:
             self._pool.cache = None
+
+    def _check_scales(self, cache: Any) -> None:
+        index = self._tiering.index
+        is_new = any(pool.scale_shape for pool in self._manager.plan.pools) and (
+            self._in_step.has_new_scales(
+                cache,
+                has_pages_to_save=bool(index.unsaved),
+                has_host_pages=any(len(each.free) < each.capacity for each in index.ledgers),
+            )
+        )
+        if is_new and self._calls is not None:
+            self._calls.rebind()
+
+    def _copy(self, offloads: ListOf[Copy], loads: ListOf[Copy]) -> bool:
+        """The tiers are in the middle of a decision, so a fault fails the copy and raises later."""
+        if offloads and not self._in_step.holds(self._pool.cache):
+            self._has_refused_copy = True
+            return False
+        if loads:
+            self._pool.cache = self._in_step.note_load(self._pool.cache)
+        return self._pool.copy(offloads, loads)
 
 
 def _open_storage(where: object) -> Storage:

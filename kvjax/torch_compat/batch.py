@@ -59,8 +59,10 @@ class TorchBatch:
         return f"TorchBatch({self.step!r} on {self.rows.device})"
 
 
-def begin_step(cache: "TorchKVCache", step: Step) -> TorchBatch:
+def begin_step(cache: "TorchKVCache", step: Step, is_repeat: bool) -> TorchBatch:
     plan, fields = cache.plan, step.inputs.unpack()
+    if is_repeat:  # A step overwrites the sources of its own moves, so it must not move again.
+        fields = fields._replace(copies=fields.copies[..., :0], moves=fields.moves[..., :0])
     wide, narrow = _host_arrays(plan, step, fields)
     on = {**upload(wide, torch.int64, cache.device), **upload(narrow, torch.int32, cache.device)}
     block_table = {}

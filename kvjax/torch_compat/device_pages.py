@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.manager.order import Record
 from kvjax.planning.limits import check_int
 from kvjax.pools.checks import check_type
 from kvjax.tiers.device_pages import Part
@@ -82,6 +83,13 @@ class TorchPages:
     def scales(self, cache: TorchKVCache) -> Sequence[np.ndarray]:
         pools = [index for index, layout in enumerate(self._plan.pools) if layout.scale_shape]
         return [cache._memory.leaf((pool, "scales")).to("cpu", copy=True).numpy() for pool in pools]
+
+    def record(self, cache: TorchKVCache, wait: bool) -> Record:
+        return cache.record
+
+    def with_record(self, cache: TorchKVCache, record: Record) -> TorchKVCache:
+        cache.record = record
+        return cache
 
     def _by_page(self, cache: TorchKVCache, part: Part) -> torch.Tensor:
         name = self._plan.pools[part.pool].buffers[part.buffer].name

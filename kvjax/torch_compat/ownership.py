@@ -1,5 +1,7 @@
 """Handing a whole cache to the other framework for a while."""
 
+import contextlib
+import dataclasses
 import functools
 import gc
 import logging
@@ -8,8 +10,11 @@ from typing import Any, Self
 import jax
 import torch
 
-from kvjax.errors import InvalidArgumentError, LeaseError, UnsupportedError
+from kvjax.errors import InvalidArgumentError, KVJaxError, LeaseError, UnsupportedError
+from kvjax.manager.order import check_record
+from kvjax.planning.buckets import record_size
 from kvjax.planning.plans import Plan
+from kvjax.pools import records
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_alive, check_type, is_traced
 from kvjax.torch_compat import dlpack
@@ -39,23 +44,27 @@ class Lease:
         arrays, structure = jax.tree.flatten(cache)
         _check_leasable(arrays)
         devices = _devices(arrays[0].sharding)
+        self._records = {device: records.read(cache.record, device) for device in devices}
+        for record in self._records.values():
+            check_record(record)
         # A GPU refuses to donate an array that something else views. A CPU copies it.
         before = [
-            tuple([part.unsafe_buffer_pointer() for part in _parts(arrays, device, devices)])
+            tuple([part.unsafe_buffer_pointer() for part in _parts(arrays[:-1], device, devices)])
             for device in devices
             if device.platform == "cpu"
         ]
         taken = _take_over(arrays)
         self._cache: KVCache = jax.tree.unflatten(structure, taken)
         self._is_closed = False
+        # The last array is the record, which torch keeps on the host.
         self._memories = [
-            LeasedMemory(cache.plan, _torch_device(device), _parts(taken, device, devices))
+            LeasedMemory(cache.plan, _torch_device(device), _parts(taken[:-1], device, devices))
             for device in devices
         ]
         if before and before != [memory.addresses for memory in self._memories]:
             logger.warning("A NumPy or DLPack view of the cache is alive, so XLA copied a buffer.")
         self._shards = {
-            device: TorchKVCache(cache.plan, memory)
+            device: TorchKVCache(cache.plan, memory, self._records[device])
             for device, memory in zip(devices, self._memories, strict=True)
         }
 
@@ -95,6 +104,9 @@ class Lease:
                 )
         for memory in self._memories:
             memory.end()
+        if (ended := {at: views.record for at, views in self._shards.items()}) != self._records:
+            record = records.replace(self._cache.record, ended)
+            self._cache = dataclasses.replace(self._cache, record=record)
         self._is_closed = True
         return self._cache
 
@@ -137,6 +149,8 @@ class Loan:
         self._views, self._copy, self._is_closed = views, copy, False
         self._tensors = [memory.leaf(leaf) for leaf in leaf_layouts(plan)]
         arrays = [dlpack.from_torch(tensor) for tensor in self._tensors]
+        (self._device,) = arrays[0].devices()
+        arrays.append(records.to_device(views.record, record_size(plan.platform), self._device))
         self.cache = jax.tree.unflatten(_structure(plan), arrays)
         self._lent = arrays
         memory.refusal = "This cache is on loan to JAX. End the loan first."
@@ -158,7 +172,9 @@ class Loan:
         if kind is None:
             self.close()
         elif not self._is_closed:
-            self._abandon(jax.tree.leaves(getattr(self, "cache", ())))
+            # Steps that ran before the error still count, and its own message matters more.
+            with contextlib.suppress(KVJaxError):
+                self.close()
 
     def _take_back(self, arrays: list[jax.Array]) -> None:
         plan = self._views.plan
@@ -168,9 +184,10 @@ class Loan:
             raise LeaseError(
                 "loan.cache was donated. Assign the cache that the step returns to it."
             )
+        *shared, record = arrays
         moved = [
             (leaf, tensor, array)
-            for leaf, tensor, array in zip(leaf_layouts(plan), self._tensors, arrays, strict=True)
+            for leaf, tensor, array in zip(leaf_layouts(plan), self._tensors, shared, strict=True)
             if array.block_until_ready().unsafe_buffer_pointer() != tensor.data_ptr()
         ]
         if moved and not self._copy:
@@ -181,6 +198,8 @@ class Loan:
             )
         for _, tensor, array in moved:
             tensor.copy_(dlpack.to_torch(array))
+        self._views.record = records.read(record, self._device)
+        check_record(self._views.record)
 
     def _abandon(self, arrays: list[Any]) -> None:
         for array in (*arrays, *self._lent):

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from kvjax.errors import InvalidArgumentError, SequenceError, UnsupportedError
-from kvjax.manager import Step
+from kvjax.manager import CacheManager, Step
+from kvjax.manager.order import NEW_RECORD, Record, Stamp, advance, check_record, is_repeat
 from kvjax.planning.layout import Buffer, PoolLayout
 from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan, Route
@@ -24,8 +25,10 @@ class TorchKVCache:
     have their real types, such as bfloat16 or float8_e4m3fn; fp4 and NSA's packed rows are bytes.
     """
 
-    def __init__(self, plan: Plan, memory: Memory) -> None:
+    def __init__(self, plan: Plan, memory: Memory, record: Record = NEW_RECORD) -> None:
         self._plan, self._memory = plan, memory
+        self.record = record
+        """Which steps have begun on this cache. A `Lease` or `Loan` carries it to and from JAX."""
 
     @classmethod
     def create(cls, plan: Plan, *, device: torch.device | str | int = "cpu") -> Self:
@@ -52,6 +55,9 @@ class TorchKVCache:
 
         It applies the table changes, page copies and slot moves, and puts each sequence's
         recurrent state in the slot where the step is to update it.
+
+        Raises:
+            OutOfStepError: The cache has not run exactly the steps that the manager counts on.
         """
         check_type("step", step, Step, "CacheManager.prepare")
         self._memory.check()
@@ -62,7 +68,19 @@ class TorchKVCache:
             )
         if step._status != "prepared":
             raise SequenceError(f"{step} cannot begin. Call begin between prepare and commit.")
-        return begin_step(self, step)
+        fields = step.inputs.unpack()
+        stamp, reads_state = Stamp(*fields.stamp.tolist()), bool(fields.state_slots[:, 0].any())
+        record = advance(self.record, stamp, reads_state)
+        check_record(record)
+        batch = begin_step(self, step, is_repeat(self.record, stamp))
+        self.record, step.begun_in_torch = record, True
+        return batch
+
+    def check(self, manager: CacheManager) -> None:
+        """Raise `OutOfStepError` unless every step that `manager` has committed has begun here."""
+        check_type("manager", manager, CacheManager, "kvjax.CacheManager")
+        self._memory.check()
+        check_record(self.record, manager.step_log)
 
     def pages(self, layer: int, name: str, *, cross: bool = False) -> Tensor:
         """A view `[num_pages, *page_shape]` of one layer's part of a buffer.

@@ -11,6 +11,12 @@ from tests.support.random_ops import RandomOps
 from tests.support.simulation import tiny_plan
 
 
+def without_owner(step):
+    """The upload, less the one number that tells two managers apart."""
+    fields = step.inputs.unpack()
+    return [field.tobytes() for field in fields._replace(stamp=fields.stamp[1:])]
+
+
 def record_steps(manager, has_shortcuts):
     """Return the list that gets each step's path, bucket and bytes."""
     steps, prepare = [], manager.prepare
@@ -19,7 +25,7 @@ def record_steps(manager, has_shortcuts):
 
     def recording(*arguments, **options):
         step = prepare(*arguments, **options)
-        steps.append((type(step._booking).__name__, step.bucket, step.inputs.packed.tobytes()))
+        steps.append((type(step._booking).__name__, step.bucket, without_owner(step)))
         return step
 
     manager.prepare = recording
@@ -57,10 +63,10 @@ def test_a_long_decode_over_a_shared_prefix_gives_the_same_steps(is_late):
             manager.commit(manager.prepare([seq], seq.num_tokens - seq.num_cached))
         for token in range(40):
             ids = np.arange(8) + token
-            if not is_late:
+            if not (is_late and token):
                 manager.append(seqs, ids)
             manager.commit(manager.prepare(seqs, [1] * 8))
-            if is_late:
+            if is_late and token:
                 manager.append(seqs, ids)
         manager.audit()
     assert {(path, bucket.kind) for path, bucket, _ in runs[0][8:]} == {
@@ -78,7 +84,7 @@ def test_the_shortcut_for_one_sequence_packs_what_the_general_path_does():
             seq = manager.admit(prompt)
             for count in (2, seq.num_tokens - seq.num_cached - 2):
                 step = manager.prepare([seq], [count])
-                packed.append((step.bucket, step.inputs.packed.tolist(), step.slots().tolist()))
+                packed.append((step.bucket, without_owner(step), step.slots().tolist()))
                 manager.cancel(step)
                 manager.commit(manager.prepare([seq], [count]))
         packed.append(manager.fingerprint())

@@ -44,7 +44,10 @@ def test_a_decode_step_uploads_only_new_pages():
     sim = Simulation(tiny_plan())
     request = sim.admit(list(range(30)))
     sim.prefill(request)
-    uploads = [sim.step([Job(request, 1)]).inputs.unpack().entry_counts.sum() for _ in range(7)]
+    uploads = []
+    for _ in range(7):
+        uploads.append(sim.step([Job(request, 1)]).inputs.unpack().entry_counts.sum())
+        sim.deliver([request])
     assert uploads == [0, 0, 1, 0, 0, 0, 1]
 
 

@@ -115,7 +115,7 @@ def test_pipeline_stages_hold_their_own_layers_and_share_one_manager():
             inputs = [first.inputs, second.inputs]
     for ours, theirs in zip([first.inputs, second.inputs], inputs, strict=True):
         assert ours.bucket == theirs.bucket
-        np.testing.assert_array_equal(ours.packed, theirs.packed)
+        assert (ours.packed != theirs.packed).sum() == 1  # The stamp names the manager.
     with pytest.raises(InvalidArgumentError, match=r"on pipeline stage 1.*\[2\]"):
         attend(np.ones((16, 4, 8)), stages[1].cache, 0, stages[1].batch)
 

@@ -82,9 +82,10 @@ class RandomOps(Simulation):
         requests = rng.sample(requests, rng.randint(min(1, len(requests)), len(requests)))
         requests = [*first, *requests][: self.plan.max_running_requests]
         for request in requests:
-            # An id arrives at most one step late.
+            # An id arrives at most one step late, and the device has the last step's only.
+            is_on_device = not self.flights and any(request is r for r in self.sampled)
             while request.known < len(request.values) or (
-                request.known < len(request.tokens) and rng.random() < 0.6
+                request.known < len(request.tokens) and not (is_on_device and rng.random() < 0.6)
             ):
                 self.deliver([request])
         jobs = [self.random_job(rng, request) for request in requests]

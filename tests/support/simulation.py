@@ -152,6 +152,8 @@ class Simulation:
         self.requests = []
         self.flights = []
         self.weights = 0
+        self.sampled, self.newest = [], 0
+        """The requests of the newest committed step, and its number."""
 
     def running(self):
         return [request for request in self.requests if request.seq.status == "running"]
@@ -359,6 +361,9 @@ class Simulation:
         has_drafts = any(job.drafts for job in flight.jobs)
         self.manager.commit(flight.step, [j.path for j in flight.jobs] if has_drafts else None)
         self.flights.remove(flight)
+        if not 0 < flight.step.number < self.newest:
+            self.sampled = [job.request for job in flight.jobs if not job.withdrawn]
+            self.newest = max(self.newest, flight.step.number)
         for job, result in zip(flight.jobs, flight.results, strict=True):
             if not job.withdrawn:
                 request = job.request

@@ -63,6 +63,7 @@ def pretend_to_run(manager, seq, length):
     while seq.num_computed < length:
         count = manager.chunk_len(seq, length - seq.num_computed)
         manager.commit(manager.prepare([seq], count))
+    manager.step_log.restart()  # Or the tiers would notice that no step has run.
 
 
 def crowd_out(manager):
