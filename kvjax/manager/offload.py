@@ -8,10 +8,10 @@ import numpy as np
 from kvjax.allocators.ledger import PageLedger
 from kvjax.manager.remote import Remote
 from kvjax.manager.sequences import ENCODER_ABSENT, SequenceTable
-from kvjax.manager.transfers import Agree, Copier, Copy, TierStats, WritePolicy
+from kvjax.manager.transfers import Agree, Copier, Copy, Run, TierStats, WritePolicy
+from kvjax.manager.writes import Page
 from kvjax.planning.plans import Plan, arena_page_bytes
 from kvjax.prefix.eviction import make_room
-from kvjax.prefix.hashes import encoder_digests
 from kvjax.prefix.host import HostIndex
 from kvjax.prefix.nodes import Node
 
@@ -23,7 +23,8 @@ class _Save(NamedTuple):
     track: int
     device_pages: np.ndarray
     host_pages: np.ndarray
-    digests: list[bytes] | None
+    write: tuple[list[Page], list[Run]] | None
+    """What goes on to storage once the copy has succeeded."""
 
 
 class Offloader:
@@ -52,6 +53,9 @@ class Offloader:
         due = {track.ledger: np.zeros(track.ledger.capacity + 1, np.bool_) for track in tracks}
         self._due = [due[track.ledger] for track in tracks]
         """By track and device page: whether the policy wants it on the host now."""
+        new = {ledger: np.ones_like(flags) for ledger, flags in due.items()}
+        self._new = [new[track.ledger] for track in tracks]
+        """Likewise: whether it has never been copied there."""
         index.published = self._published
         if policy == "write_through":
             self.mark_all()
@@ -59,6 +63,7 @@ class Offloader:
     # What is due.
 
     def _published(self, node: Node, t: int, pages: np.ndarray) -> None:
+        self._new[t][pages] = True
         self._due[t][pages] = is_due = self.policy == "write_through"
         if is_due:
             self.index.unsaved[node] = None
@@ -66,6 +71,22 @@ class Offloader:
     def used_again(self, anchor: Node) -> None:
         if self.policy == "write_through_selective":
             self._mark(list(anchor.ancestry())[::-1])
+
+    def save_again(self, node: Node, t: int, pages: np.ndarray) -> None:
+        """Storage has lost these pages. Write-back would copy them on eviction anyway."""
+        self._new[t][pages] = True
+        if self.policy != "write_back":
+            self._due[t][pages] = True
+            self.index.unsaved[node] = None
+
+    def count_unsaved(self) -> int:
+        """The pages that a flush would be the first to take off the device."""
+        is_back = self.policy == "write_back"
+        return sum(
+            int(np.count_nonzero(flags[_only_on_device(node, t)[1]]))
+            for node in (self.index.tree.nodes() if is_back else self.index.unsaved)
+            for t, flags in enumerate(self._new if is_back else self._due)
+        )
 
     def mark_all(self) -> None:
         self._mark(list(self.index.tree.nodes()))
@@ -133,17 +154,12 @@ class Offloader:
     def _save(self, node: Node, t: int, offsets: np.ndarray, pages: np.ndarray) -> None:
         if not len(pages):
             return
-        self._due[t][pages] = False
-        host_pages, digests = self.index.take(t, len(pages)), None
+        self._due[t][pages] = self._new[t][pages] = False
+        host_pages, write = self.index.take(t, len(pages)), None
         self.index.place(node, t, offsets, host_pages)
-        if self._writer() is not None:
-            known = (
-                self.index.cold.digests(node)
-                if node.parent
-                else encoder_digests(node.edge, len(node.pages[t]))
-            )
-            digests = [known[offset] for offset in offsets.tolist()]
-        self._saves.append(_Save(t, pages, host_pages, digests))
+        if (remote := self._writer()) is not None:
+            write = remote.describe(node, t, node.start + offsets, host_pages)
+        self._saves.append(_Save(t, pages, host_pages, write))
 
     def copy(self, loads: Sequence[Copy]) -> bool:
         """Carry out the planned saves, then `loads`. If a rank fails, none of it has happened."""
@@ -159,9 +175,9 @@ class Offloader:
             self.stats.copy_errors += 1
             for t in sorted({save.track for save in saves}):
                 self.index.revoke(t, np.concatenate([s.host_pages for s in saves if s.track == t]))
-        for t, _, host_pages, digests in saves:
-            if succeeded and self.remote is not None and digests is not None:
-                self.remote.write(t, digests, host_pages)
+        for t, _, host_pages, write in saves:
+            if succeeded and self.remote is not None and write is not None:
+                self.remote.write(t, *write)
             self.index.ledgers[t].drop(host_pages)
         return succeeded
 

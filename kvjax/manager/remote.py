@@ -12,9 +12,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from kvjax.allocators.ledger import PageLedger
-from kvjax.manager.transfers import Agree, Call, Outcome, PrefetchPolicy, Store, TierStats
+from kvjax.manager.transfers import Agree, Call, Outcome, PrefetchPolicy, Run, Store, TierStats
+from kvjax.manager.writes import Page, Round
 from kvjax.prefix.hashes import chain, encoder_digests, root_digest
 from kvjax.prefix.host import HostIndex
+from kvjax.prefix.nodes import Node
 from kvjax.prefix.survey import Prefix, Survey
 
 logger = logging.getLogger("kvjax.tiers")
@@ -46,7 +48,10 @@ class Fetch:
 
 @dataclasses.dataclass(eq=False)
 class _Task:
-    """One call to the store: a write if it belongs to no fetch, a lookup if it has no pages."""
+    """One call to the store: a write if it belongs to no fetch, a lookup if it has no pages.
+
+    With neither a fetch nor pages, it begins a round of writes.
+    """
 
     track: int
     digests: list[bytes]
@@ -72,7 +77,9 @@ class Remote:
         self._fetches: list[Fetch] = []
         self._lookups: collections.deque[_Task] = collections.deque()
         self._reads: collections.deque[_Task] = collections.deque()
-        self._backlog: list[list[tuple[bytes, int]]] = [[] for _ in index.ledgers]
+        self._round, self._next_round = self._new_round(), self._new_round()
+        self.save_again: Callable[[Node, int, np.ndarray], None] | None = None
+        """Is told of a node, a track and those of its device pages that the store has lost."""
         self._calls: dict[_Task, Call] = {}
 
     # Reading.
@@ -155,30 +162,113 @@ class Remote:
 
     # Writing.
 
-    def write(self, t: int, digests: list[bytes], pages: np.ndarray) -> None:
-        """Write host pages onward, holding them until then."""
-        self.index.ledgers[t].hold(pages)
-        self._backlog[t] += zip(digests, pages.tolist(), strict=True)
+    def write(self, t: int, pages: list[Page], prefix: list[Run]) -> None:
+        """Write host pages onward, holding them until then. `prefix` is what they depend on."""
+        pages = [page for page in pages if (t, page.digest) not in self._next_round.queued]
+        self.index.ledgers[t].hold(_host_pages(pages))
+        self._next_round.write(t, pages)
+        self._next_round.touch(prefix)
         self.stats.pending_pages += len(pages)
+
+    def runs(self, node: Node, t: int, first: int, end: int) -> list[Run]:
+        """Track `t`'s columns `[first, end)` on the way to `node`, or a root's encoder pages."""
+        if self.index.tree.tracks[t].retention.kind == "encoder":
+            return [Run(t, 0, encoder_digests(node.edge, end))]
+        runs = []
+        for each in node.ancestry():
+            if each.end <= first:
+                break
+            if (start := max(first, each.start)) < end:
+                digests = self.index.cold.digests(each)
+                runs.append(Run(t, start, digests[start - each.start : end - each.start]))
+        return runs[::-1]
+
+    def reused(self, prefix: Prefix) -> None:
+        """Keep in the store what a request has found in memory, and put back what it has lost."""
+        path = self.index.cold.descend(prefix.namespace, prefix.key)
+        if not self.is_enabled or not path:
+            return
+        survey, runs = Survey(self.index, prefix), []
+        have = survey.in_memory()
+        _, needed = survey.choose(have, [np.zeros_like(mask) for mask in have], self.index.ledgers)
+        for t, columns in enumerate(needed):
+            if len(columns):
+                node, _ = path[0 if t in survey.encoders else -1]
+                runs += self.runs(node, t, int(columns[0]), int(columns[-1]) + 1)
+        self._next_round.touch(runs, reused_by=prefix)
+
+    def _write_again(self, prefix: Prefix, lost: dict[int, list[int]]) -> None:
+        """Write the pages that the store lacks from the host, or have them copied there first."""
+        survey = Survey(self.index, prefix)
+        for node, end in self.index.cold.descend(prefix.namespace, prefix.key):
+            for t, columns in lost.items():
+                if t in survey.encoders:
+                    own = columns if node.parent is None else []
+                else:
+                    own = [column for column in columns if node.start <= column < end]
+                host, device = survey.host[t], survey.device[t]
+                if on_host := [column for column in own if host[column]]:
+                    self.write(t, *self.describe(node, t, np.array(on_host), host[on_host]))
+                if only_on_device := [c for c in own if device[c] and not host[c]]:
+                    assert self.save_again is not None
+                    self.save_again(node, t, device[only_on_device])
+
+    def describe(
+        self, node: Node, t: int, columns: np.ndarray, host_pages: np.ndarray
+    ) -> tuple[list[Page], list[Run]]:
+        """The arguments of `write` for ascending columns of `node`."""
+        end, full = int(columns[-1]) + 1, self.index.tree.full if node.parent else ()
+        (own,) = self.runs(node, t, int(columns[0]), end)
+        pages = [
+            Page(column, own.digests[column - own.start], page)
+            for column, page in zip(columns.tolist(), host_pages.tolist(), strict=True)
+        ]
+        runs = [run for each in full for run in self.runs(node, each, 0, end)]
+        if t not in full:  # A window is of use only whole.
+            first = min(int(columns[0]), self.index.tree.tracks[t].first_column(end))
+            runs += self.runs(node, t, first, end)
+        return pages, runs
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether more calls to `poll` and `issue` would write or touch anything."""
+        return self._is_round_running() or self._is_round_due()
+
+    def _is_round_running(self) -> bool:
+        return any(self._round.pages) or any(task.fetch is None for task in self._calls)
+
+    def _is_round_due(self) -> bool:
+        return bool(self._next_round.runs) or self._round.has_written
+
+    def _new_round(self) -> Round[Prefix]:
+        return Round([[] for _ in self.index.ledgers])
+
+    def _begin_round(self) -> None:
+        written = list(self._round.runs.values()) if self._round.has_written else []
+        self._round, self._next_round = self._next_round, self._new_round()
+        runs = list(self._round.runs.values())
+        task = _Task(0, [digest for run in runs for digest in run.digests])
+        self._calls[task] = self.store.begin_round(runs, written)
 
     def room_to_write(self, ledger: PageLedger) -> int:
         """A slow store may tie up half of the host pool. The rest is for reading."""
         pending = sum(len(pages) for t, pages in self._writes() if self.index.ledgers[t] is ledger)
         return max(0, -(-ledger.capacity // 2) - pending)
 
-    def _writes(self) -> Iterator[tuple[int, np.ndarray | list]]:
-        yield from enumerate(self._backlog)
+    def _writes(self) -> Iterator[tuple[int, np.ndarray | list[Page]]]:
+        yield from enumerate(self._round.pages)
+        yield from enumerate(self._next_round.pages)
         for task in self._calls:
             if task.fetch is None and task.pages is not None:
                 yield task.track, task.pages
 
     def _next_write(self) -> _Task | None:
-        t = max(range(len(self._backlog)), key=lambda t: len(self._backlog[t]))
-        if not (batch := self._backlog[t][: self.store.pages_per_call(t)]):
+        waiting = self._round.pages
+        t = max(range(len(waiting)), key=lambda t: len(waiting[t]))
+        if not (batch := self._round.take(t, self.store.pages_per_call(t))):
             return None
-        del self._backlog[t][: len(batch)]
-        digests, pages = zip(*batch, strict=True)
-        return _Task(t, list(digests), pages=np.array(pages, np.intp))
+        columns, digests, pages = zip(*batch, strict=True)
+        return _Task(t, list(digests), None, np.array(columns), np.array(pages, np.intp))
 
     def _written(self, t: int, pages: np.ndarray) -> None:
         self.index.ledgers[t].drop(pages)
@@ -187,18 +277,24 @@ class Remote:
     # Calls.
 
     def issue(self) -> None:
-        num_writes = sum(task.fetch is None for task in self._calls)
-        while len(self._calls) - num_writes < MAX_READS and (self._lookups or self._reads):
+        if self._is_round_due() and not self._is_round_running():
+            self._begin_round()
+        num_reads = sum(task.fetch is not None for task in self._calls)
+        for _ in range(min(MAX_READS - num_reads, len(self._lookups) + len(self._reads))):
             task = (self._lookups or self._reads).popleft()
-            self._calls[task] = self._start(task, self.store.fetch)
+            self._calls[task] = self._start(task)
+        num_writes = sum(task.fetch is None and task.pages is not None for task in self._calls)
         while num_writes < MAX_WRITES and (write := self._next_write()):
-            self._calls[write] = self._start(write, self.store.write)
+            self._calls[write] = self._start(write)
             num_writes += 1
 
-    def _start(self, task: _Task, move: Callable[[int, list[bytes], np.ndarray], Call]) -> Call:
+    def _start(self, task: _Task) -> Call:
+        assert task.columns is not None
         if task.pages is None:
             return self.store.lookup(task.track, task.digests)
-        return move(task.track, task.digests, task.pages)
+        if task.fetch is None:
+            return self.store.write(task.track, task.digests, task.pages, task.columns)
+        return self.store.fetch(task.track, task.digests, task.pages)
 
     def poll(self) -> None:
         """Take in the calls that have ended on every rank, and the deadlines passed on any."""
@@ -214,19 +310,23 @@ class Remote:
             if report[0]:
                 del self._calls[task]
                 self.stats.storage_errors -= int(report[1])
-                self._finish(task, report[2:] > 0)
+                self._finish(task, report[2:] > 0, has_failed=bool(report[1]))
         for fetch, is_in_time in zip(timed, in_time, strict=True):
             if not is_in_time and not fetch.is_over:
                 self.stats.prefetch_timeouts += 1
                 logger.info("A request stopped waiting for storage")
                 self._stop(fetch)
 
-    def _finish(self, task: _Task, done: np.ndarray) -> None:
+    def _finish(self, task: _Task, done: np.ndarray, has_failed: bool) -> None:
         t, fetch = task.track, task.fetch
         if fetch is None:
-            assert task.pages is not None
-            self.stats.stored_pages += int(done.sum())
-            self._written(t, task.pages)
+            if task.pages is None:
+                for prefix, columns in self._round.lost(done) if not has_failed else ():
+                    self._write_again(prefix, columns)
+            else:
+                self.stats.stored_pages += int(done.sum())
+                self._round.has_written |= bool(done.any())
+                self._written(t, task.pages)
             return
         assert task.columns is not None
         fetch.num_tasks -= 1
@@ -241,18 +341,24 @@ class Remote:
         fetch.is_over = not fetch.num_tasks
 
     def abandon_writes(self) -> None:
-        while (task := self._next_write()) is not None:
-            self._finish(task, np.zeros(0, np.bool_))
+        writes = list(self._writes())
         for task in [task for task in self._calls if task.fetch is None]:
             self._calls.pop(task).cancel()
-            self._finish(task, np.zeros(0, np.bool_))
+        self._round, self._next_round = self._new_round(), self._new_round()
+        for t, pages in writes:
+            self._written(t, _host_pages(pages))
 
     def holdings(self) -> Iterator[tuple[str, int, np.ndarray]]:
         for fetch in self._fetches:
             yield from (("a fetch", t, pages) for t, pages in fetch.held)
         for t, pages in self._writes():
-            ids = [page for _, page in pages] if isinstance(pages, list) else pages
-            yield "a write to storage", t, np.array(ids, np.intp)
+            yield "a write to storage", t, _host_pages(pages)
+
+
+def _host_pages(pages: np.ndarray | list[Page]) -> np.ndarray:
+    if isinstance(pages, np.ndarray):
+        return pages
+    return np.array([page.host_page for page in pages], np.intp)
 
 
 def _report(task: _Task, outcome: Outcome | None) -> np.ndarray:

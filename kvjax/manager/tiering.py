@@ -6,6 +6,7 @@ succeeded on every rank. So a tier that fails or is late costs a miss, never a w
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from collections.abc import Sequence as ListOf
 from typing import TYPE_CHECKING, get_args
 
@@ -114,6 +115,7 @@ class Tiering:
             self.offloader.remote = Remote(
                 self.index, store, agree, self._stats, waiting, threshold
             )
+            self.offloader.remote.save_again = self.offloader.save_again
         self.remote = self.offloader.remote
         self._requests: dict[Sequence, _Request] = {}
         self._version, self._newest = manager.weight_version, self.sharing.table.num_created
@@ -144,7 +146,27 @@ class Tiering:
 
     def any_unwritten(self) -> bool:
         """Whether more calls to `sync` would write more to storage."""
-        return self._stats.pending_pages > 0
+        return self.remote is not None and self.remote.is_writing
+
+    def finish_writes(self, wait: Callable[[], None]) -> None:
+        """Write out what has reached the host, without the device and the other ranks.
+
+        Only `detach` may follow. `wait` sleeps until a call to the store may have ended.
+        """
+        assert self.remote is not None
+        # A rank may be here alone, after an exception. No later decision depends on the outcome.
+        self.remote.agree = lambda values: values
+        for request in self._requests.values():
+            self._end_fetch(request)
+        while self.remote.is_writing:
+            self.remote.issue()
+            wait()
+            self.remote.poll()
+
+    def count_unsaved(self) -> int:
+        """Pages that are meant for storage, but have not left the device."""
+        is_storing = self.remote is not None and self.remote.is_enabled
+        return self.offloader.count_unsaved() if is_storing else 0
 
     def detach(self) -> None:
         self.forget()
@@ -164,6 +186,8 @@ class Tiering:
         self._newest = self.sharing.table.num_created
         if (request := self._requests.pop(seq, None)) is not None:
             self._end_fetch(request)
+            if self.remote is not None:
+                self.remote.reused(self._prefix(seq))
 
     def forget(self) -> None:
         """Drop all that the host holds and all that is on its way. Storage keeps what it has."""

@@ -25,6 +25,14 @@ Copier = Callable[[Sequence[Copy], Sequence[Copy]], bool]
 """Dispatches copies to the host, then copies to the device. Returns whether that succeeded."""
 
 
+class Run(NamedTuple):
+    """Consecutive pages of one group of a prefix, from the column `start` on."""
+
+    group: int
+    start: int
+    digests: Sequence[bytes]
+
+
 class Outcome(NamedTuple):
     """How a call to the store ended."""
 
@@ -54,7 +62,17 @@ class Store(Protocol):
 
     def fetch(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> Call: ...
 
-    def write(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> Call: ...
+    def begin_round(self, runs: Sequence[Run], written: Sequence[Run]) -> Call:
+        """Mark the pages of `runs` as used, so that later columns are dropped first.
+
+        The outcome says which of them the store has. `written` are the prefixes of the last round,
+        for a store that takes the order from its calls and so has them the wrong way round.
+        """
+
+    def write(
+        self, group: int, digests: Sequence[bytes], host_pages: np.ndarray, columns: np.ndarray
+    ) -> Call:
+        """Write pages of the round that was begun last, once its prefixes have been marked."""
 
     def rebind(self) -> None:
         """Note that the weights or the cache have been replaced."""

@@ -1,9 +1,11 @@
 """The lower tiers' one entry point."""
 
 import contextlib
+import logging
 import math
 import numbers
 import os
+import warnings
 from collections.abc import Iterator
 from collections.abc import Sequence as ListOf
 from typing import Any, Self, TypeVar
@@ -19,10 +21,12 @@ from kvjax.tiers.host_pool import HostPool, size_host_pool
 from kvjax.tiers.in_step import InStep
 from kvjax.tiers.keys import binding
 from kvjax.tiers.page_format import check_storable, page_formats
-from kvjax.tiers.ranks import default_agreement
+from kvjax.tiers.ranks import choose_agreement
 from kvjax.tiers.storage import Storage
 from kvjax.tiers.storage_calls import StorageCalls
 from kvjax.tiers.valkey import ValkeyStorage
+
+logger = logging.getLogger("kvjax.tiers")
 
 Cache = TypeVar("Cache")
 
@@ -52,6 +56,7 @@ class Tiers:
         replica: Which data-parallel replica of the cache `manager` serves.
         agree: Returns the elementwise minimum of an int32 vector over the ranks that run this
             same manager. By default these are all of JAX's processes, if the cache spans several.
+            Any other tensor shard or pipeline stage is refused without it.
         device_pages: Replaces the reads and writes of device memory, if another framework owns it.
     """
 
@@ -87,7 +92,7 @@ class Tiers:
         policies = Policies(write_policy, prefetch_policy, load_threshold, prefetch_threshold)
         if not (isinstance(storage_timeout, numbers.Real) and 0 < storage_timeout < math.inf):
             raise InvalidArgumentError("storage_timeout must be a positive number of seconds.")
-        plan, agree = manager.plan, agree or default_agreement(cache)
+        plan, agree = manager.plan, choose_agreement(manager.plan, cache, device, agree)
         formats = page_formats(plan, device)
         self._manager, self._guard, self._is_closed = manager, manager._guard, False
         self._owns_storage = not isinstance(storage, Storage)
@@ -155,20 +160,32 @@ class Tiers:
 
     @exclusive
     def close(self) -> None:
-        """Free the host tier and stop the threads. Writes that `flush` has not finished are lost.
+        """Finish the writes that have started, free the host tier and stop the threads.
 
-        The manager goes on without lower tiers. Closing again does nothing.
+        Pages that are still on the device need `flush`, which has the cache. Losing any is logged
+        and warned of. The manager goes on without lower tiers. Closing again does nothing.
         """
         if self._is_closed:
             return
         self._is_closed = True
-        self._tiering.detach()
-        if self._calls is not None:
-            self._calls.close()
-            if self._owns_storage:
-                self._calls.storage.close()
-        with outside_any_mesh():
-            self._pool.free()
+        with outside_any_mesh(), contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._pool.free)
+            if (calls := self._calls) is not None:
+                if self._owns_storage:
+                    cleanup.callback(calls.storage.close)
+                cleanup.callback(calls.close)
+            cleanup.callback(self._tiering.detach)
+            before = self._tiering.stats()
+            if calls is not None and calls.is_bound:
+                self._tiering.finish_writes(lambda: calls.wait(_POLL_SECONDS))
+            num_written = self._tiering.stats().stored_pages - before.stored_pages
+            if (num_failed := before.pending_pages - num_written) > 0:
+                _warn(f"{num_failed:,} pages could not be written to storage before closing.")
+            if num_unsaved := self._tiering.count_unsaved():
+                _warn(
+                    f"{num_unsaved:,} pages never left the device, so storage does not have them. "
+                    "Call tiers.flush(cache) before closing."
+                )
 
     def __enter__(self) -> Self:
         return self
@@ -223,6 +240,12 @@ class Tiers:
         if loads:
             self._pool.cache = self._in_step.note_load(self._pool.cache)
         return self._pool.copy(offloads, loads)
+
+
+def _warn(message: str) -> None:
+    """Tell a server through its log, and a script that has set up none through a warning."""
+    logger.warning(message)
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _open_storage(where: object) -> Storage:

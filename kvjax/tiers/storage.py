@@ -2,7 +2,9 @@
 
 import abc
 import re
+import time
 from collections.abc import Sequence
+from typing import Self
 
 from kvjax.errors import InvalidArgumentError
 
@@ -19,7 +21,14 @@ class Storage(abc.ABC):
 
     Methods are called from several threads at once. They should give up after a while rather than
     hang, and raise on failure. kvjax verifies every value that it reads, so a back end need not.
+
+    A store that drops what was used longest ago should count `exists` as a use. kvjax asks for
+    the pages of a prefix from its end to its start, so that the end is dropped first.
     """
+
+    takes_dates: bool = False
+    """Whether keys come as `DatedKey`s. Such a store drops the values with the oldest dates first,
+    a new one included, and never moves a date back."""
 
     @abc.abstractmethod
     def get(self, key: str) -> bytes | None:
@@ -54,6 +63,25 @@ class Storage(abc.ABC):
 
     def close(self) -> None:  # noqa: B027  (most back ends hold nothing)
         """Give up connections and the like."""
+
+
+class DatedKey(str):
+    """A key that says when its value counts as last used, in microseconds since the epoch."""
+
+    used_at: int
+
+    def __new__(cls, key: str, used_at: int) -> Self:
+        dated = super().__new__(cls, key)
+        dated.used_at = used_at
+        return dated
+
+
+def date_of(key: str) -> int:
+    return key.used_at if isinstance(key, DatedKey) else now_in_microseconds()
+
+
+def now_in_microseconds() -> int:
+    return time.time_ns() // 1000
 
 
 def check_key(key: str) -> str:

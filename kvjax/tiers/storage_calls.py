@@ -9,6 +9,7 @@ import concurrent.futures
 import functools
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -17,15 +18,15 @@ import numpy as np
 
 from kvjax.errors import StorageError
 from kvjax.manager.remote import MAX_READS, MAX_WRITES
-from kvjax.manager.transfers import Outcome
+from kvjax.manager.transfers import Outcome, Run
 from kvjax.planning.plans import Plan
 from kvjax.tiers.host_pool import HostPool
 from kvjax.tiers.keys import page_key
 from kvjax.tiers.loans import Loan
 from kvjax.tiers.page_format import PageFormat, padded
-from kvjax.tiers.storage import Bytes, Storage
+from kvjax.tiers.storage import Bytes, DatedKey, Storage, now_in_microseconds
 from kvjax.tiers.values import decode_value, encode_value
-from kvjax.tiers.workers import Workers
+from kvjax.tiers.workers import Workers, run_job
 
 logger = logging.getLogger("kvjax.tiers")
 
@@ -35,6 +36,10 @@ _LOOKUP_KEYS = 256
 _REQUEST_BYTES = 2 << 20
 """Values are read and written this much at a time, so that the allocator reuses their memory."""
 _SLOW_FAILURE_SECONDS = 1.0
+_MAX_UNREADABLE = 1 << 16
+_NO_USE = 0
+"""The date of a lookup or read. It would make pages newer than those before them, so only a round
+of writes, which knows whole prefixes, counts as a use."""
 
 
 class StorageCalls:
@@ -55,8 +60,17 @@ class StorageCalls:
         self._writers = Workers("kvjax-write", num_threads=MAX_WRITES, max_queued=2 * MAX_WRITES)
         self.running: set[concurrent.futures.Future] = set()
         self._avoid_until, self._num_errors = 0.0, 0
+        self._unreadable: set[str] = set()
+        """Keys whose values could be neither read nor deleted, and so are written over."""
+        self._round_date = 0
+        self._touch_once: _Once | None = None
 
     now = staticmethod(time.monotonic)
+
+    @property
+    def is_bound(self) -> bool:
+        """Whether keys can be made without the cache. They can once any page is to be written."""
+        return bool(self._bound)
 
     def rebind(self) -> None:
         self._bound = b""
@@ -67,7 +81,8 @@ class StorageCalls:
     def lookup(self, group: int, digests: Sequence[bytes]) -> "_Call":
         is_full = self.plan.groups[group].retention.kind == "full"
 
-        def job(keys: list[bytes]) -> Outcome:
+        def job(bound: bytes) -> Outcome:
+            keys = [self._key(bound, group, digest, _NO_USE) for digest in digests]
             found = np.zeros(len(keys), np.bool_)
             for start in range(0, len(keys), _LOOKUP_KEYS):
                 span = slice(start, start + _LOOKUP_KEYS)
@@ -76,15 +91,41 @@ class StorageCalls:
                     break
             return Outcome(found)
 
-        return self._start(self._readers, group, digests, job)
+        return self._start(self._readers, len(digests), job)
 
     def fetch(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> "_Call":
-        job = functools.partial(self._read, self._format(group))
-        return self._start(self._readers, group, digests, job, host_pages, to_fill=True)
+        def job(loan: Loan, bound: bytes) -> Outcome:
+            keys = [self._key(bound, group, digest, _NO_USE) for digest in digests]
+            return self._read(self._format(group), loan, keys)
 
-    def write(self, group: int, digests: Sequence[bytes], host_pages: np.ndarray) -> "_Call":
-        job = functools.partial(self._write, self._format(group))
-        return self._start(self._writers, group, digests, job, host_pages)
+        lend = functools.partial(self._lend, group, host_pages, to_fill=True)
+        return self._start(self._readers, len(digests), job, lend)
+
+    def begin_round(self, runs: Sequence[Run], written: Sequence[Run]) -> "_Call":
+        self._round_date = date = now_in_microseconds()
+        count = sum(len(run.digests) for run in runs)
+        if not self.storage.takes_dates:
+            runs = [*runs, *written]
+
+        def touch(bound: bytes) -> Outcome:
+            return Outcome(self._touch(bound, runs, date)[:count])
+
+        self._touch_once = _Once(touch, self.timeout)
+        return self._start(self._writers, count, self._touch_once)
+
+    def write(
+        self, group: int, digests: Sequence[bytes], host_pages: np.ndarray, columns: np.ndarray
+    ) -> "_Call":
+        dates, touch = self._dates(group, columns, self._round_date), self._touch_once
+        assert touch is not None
+
+        def job(loan: Loan, bound: bytes) -> Outcome:
+            touch.finish(bound)  # first, or making room for these pages could drop their prefix
+            keys = [self._key(bound, group, *page) for page in zip(digests, dates, strict=True)]
+            return self._write(self._format(group), loan, keys)
+
+        lend = functools.partial(self._lend, group, host_pages, to_fill=False)
+        return self._start(self._writers, len(digests), job, lend)
 
     def wait(self, seconds: float) -> None:
         """Sleep until a call ends here. With none left, it is another rank that is behind."""
@@ -109,52 +150,87 @@ class StorageCalls:
     def _format(self, group: int) -> PageFormat:
         return self.pool.formats[self.plan.groups[group].arena]
 
+    def _lend(self, group: int, host_pages: np.ndarray, to_fill: bool) -> Loan:
+        pages = padded(host_pages, self._format(group).batch_size(len(host_pages)))
+        return Loan(self.pool.arenas[self.plan.groups[group].arena].access(pages, to_fill=to_fill))
+
     def _start(
         self,
         workers: Workers,
-        group: int,
-        digests: Sequence[bytes],
+        num_pages: int,
         job: Callable[..., Outcome],
-        host_pages: np.ndarray | None = None,
-        to_fill: bool = False,
+        lend: Callable[[], Loan] | None = None,
     ) -> "_Call":
-        """Run `job` on the pages' keys and, if there are `host_pages`, a loan of them."""
+        """Run `job` on a loan of host pages, if it needs one, and the binding of the keys."""
         loan = None
         try:
+            self._bound = self._bound or self._bind()
             if self.now() < self._avoid_until:
                 raise StorageError("The store is left alone for a while after a slow failure.")
-            bound = self._bound = self._bound or self._bind()
-            if host_pages is not None:
-                pages = padded(host_pages, self._format(group).batch_size(len(digests)))
-                host = self.pool.arenas[self.plan.groups[group].arena]
-                loan = Loan(host.access(pages, to_fill=to_fill))
-                job = functools.partial(job, loan)
-            future = workers.submit(lambda: job([page_key(bound, group, d) for d in digests]))
+            if lend is not None:
+                job = functools.partial(job, loan := lend())
+            future = workers.submit(functools.partial(job, self._bound))
         except Exception as error:
             future = concurrent.futures.Future()
             future.set_exception(error)
-        return _Call(self, future, len(digests), loan)
+        return _Call(self, future, num_pages, loan)
+
+    def _dates(self, group: int, columns: np.ndarray, date: int) -> list[int]:
+        """Each column is older than the one before, and a window or state than full attention."""
+        is_full = self.plan.groups[group].retention.kind == "full"
+        return (date - 2 * columns.astype(np.int64) - (not is_full)).tolist()
 
     # On the threads.
 
-    def _exists(self, keys: list[bytes]) -> np.ndarray:
-        answers = self.storage.batch_exists([key.hex() for key in keys])
-        return np.array(answers, np.bool_).reshape(len(keys))
+    def _key(self, bound: bytes, group: int, digest: bytes, date: int) -> str:
+        key = page_key(bound, group, digest).hex()
+        return DatedKey(key, date) if self.storage.takes_dates else key
+
+    def _exists(self, keys: list[str]) -> np.ndarray:
+        return np.array(self.storage.batch_exists(keys), np.bool_).reshape(len(keys))
+
+    def _touch(self, bound: bytes, runs: Sequence[Run], date: int) -> np.ndarray:
+        """Mark pages as used, and say which the store has. A slow one is not asked for them all."""
+        keys, dates = [], []
+        for group, start, digests in runs:
+            own = self._dates(group, np.arange(start, start + len(digests)), date)
+            keys += [self._key(bound, group, *page) for page in zip(digests, own, strict=True)]
+            dates += own
+        by_key = dict(zip(keys, dates, strict=True))
+        newest_first = sorted(by_key, key=by_key.__getitem__, reverse=True)
+        batches = _batches(newest_first, _LOOKUP_KEYS)
+        first_pages = batches[0] if batches else []
+        if not self.storage.takes_dates:  # It takes the last call for the newest.
+            batches = [batch[::-1] for batch in reversed(batches)]
+        absent, deadline = set(), self.now() + self.timeout / 4
+        for batch in batches:
+            if self.now() < deadline or first_pages[0] in batch:
+                absent.update(itertools.compress(batch, ~self._exists(batch)))
+        return np.array([key not in absent for key in keys], np.bool_)
 
     def _get(self, keys: list[str]) -> list[bytes | None]:
-        if len(values := self.storage.batch_get(keys)) != len(keys):
-            raise StorageError(f"batch_get gave {len(values)} answers for {len(keys)} keys.")
+        try:
+            if len(values := self.storage.batch_get(keys)) != len(keys):
+                raise StorageError(f"batch_get gave {len(values)} answers for {len(keys)} keys.")
+        except Exception:
+            self._distrust(keys)
+            raise
         return values
 
-    def _read(self, page_format: PageFormat, loan: Loan, keys: list[bytes]) -> Outcome:
+    def _distrust(self, keys: list[str]) -> None:
+        if len(self._unreadable) > _MAX_UNREADABLE:
+            self._unreadable.clear()
+        self._unreadable.update(keys)
+
+    def _read(self, page_format: PageFormat, loan: Loan, keys: list[str]) -> Outcome:
         loan.wait()
-        requests = _requests([key.hex() for key in keys], page_format)
+        requests = _requests(keys, page_format)
         values = itertools.chain.from_iterable(map(self._get, requests))
         arrived, num_errors = np.zeros(len(keys), np.bool_), 0
         for row, (key, value) in enumerate(zip(keys, values, strict=True)):
             try:
                 if value is not None:
-                    payload = decode_value(key, value, page_format.page_bytes)
+                    payload = decode_value(bytes.fromhex(key), value, page_format.page_bytes)
                     with loan.page(row) as page:
                         page_format.unpack(payload, page)
                     arrived[row] = True
@@ -162,30 +238,55 @@ class StorageCalls:
                 num_errors += 1
                 self.failed(error)
         # An existing key is not written again, so a value that cannot be read has to go.
-        try:
-            for row in np.flatnonzero(~arrived).tolist():
-                self.storage.delete(keys[row].hex())
-        except Exception as error:
-            num_errors += 1
-            self.failed(error)
+        for key in itertools.compress(keys, ~arrived):
+            try:
+                self.storage.delete(key)
+            except Exception as error:
+                num_errors += 1
+                self.failed(error)
+                self._distrust([key])
         loan.stage()
         return Outcome(arrived, num_errors)
 
-    def _write(self, page_format: PageFormat, loan: Loan, keys: list[bytes]) -> Outcome:
+    def _write(self, page_format: PageFormat, loan: Loan, keys: list[str]) -> Outcome:
         def encode(row: int) -> Bytes:
             with loan.page(row) as page:
-                return encode_value(keys[row], page)
+                return encode_value(bytes.fromhex(keys[row]), page)
 
         loan.wait()
-        for rows in _requests(np.flatnonzero(~self._exists(keys)).tolist(), page_format):
-            values = list(map(encode, rows))
-            self.storage.batch_set([keys[row].hex() for row in rows], values)
+        is_needed = ~self._exists(keys) | [key in self._unreadable for key in keys]
+        for rows in _requests(np.flatnonzero(is_needed).tolist(), page_format):
+            own = [keys[row] for row in rows]
+            self.storage.batch_set(own, list(map(encode, rows)))
+            self._unreadable.difference_update(own)
         return Outcome(np.ones(len(keys), np.bool_))
 
 
 def _requests(items: list[Item], page_format: PageFormat) -> list[list[Item]]:
-    count = max(1, _REQUEST_BYTES // max(1, page_format.page_bytes))
+    return _batches(items, max(1, _REQUEST_BYTES // max(1, page_format.page_bytes)))
+
+
+def _batches(items: list[Item], count: int) -> list[list[Item]]:
     return [items[start : start + count] for start in range(0, len(items), count)]
+
+
+class _Once:
+    """A job that the first thread to call it runs, while the others wait for its outcome."""
+
+    def __init__(self, job: Callable[[bytes], Outcome], timeout: float) -> None:
+        self._job, self._timeout = job, timeout
+        self._first = threading.Lock()
+        self._outcome: concurrent.futures.Future[Outcome] = concurrent.futures.Future()
+
+    def __call__(self, bound: bytes) -> Outcome:
+        self.finish(bound)
+        return self._outcome.result()
+
+    def finish(self, bound: bytes) -> None:
+        """Return once the job has ended, well or not."""
+        if self._first.acquire(blocking=False):
+            run_job(self._outcome, functools.partial(self._job, bound))
+        self._outcome.exception(self._timeout)
 
 
 class _Call:

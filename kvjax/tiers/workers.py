@@ -49,11 +49,11 @@ class Workers:
 
 def _serve(jobs: queue.SimpleQueue) -> None:
     while (item := jobs.get()) is not None:
-        _run(*item)
+        run_job(*item)
         del item  # or an idle thread would keep its last pages alive
 
 
-def _run(future: Future, job: Callable[[], Any]) -> None:
+def run_job(future: Future, job: Callable[[], Any]) -> None:
     if future.set_running_or_notify_cancel():
         try:
             future.set_result(job())

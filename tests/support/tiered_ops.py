@@ -6,6 +6,7 @@ Only the threads and the clock are replaced, so that a seed decides when each ca
 import collections
 import contextlib
 import random
+import warnings
 from concurrent.futures import Future
 
 import jax
@@ -14,7 +15,7 @@ import numpy as np
 import kvjax
 from kvjax.prefix.eviction import make_room
 from kvjax.tiers import Handover, Part, Storage, Tiers
-from kvjax.tiers.workers import _run
+from kvjax.tiers.workers import run_job
 from tests.support.random_ops import RandomOps
 from tests.support.simulation import Device, Job
 
@@ -62,7 +63,7 @@ class FlakyStorage(Storage):
         self.faults.maybe_raise(0.3)
         value, other = self.inner.get(key), self.last
         self.last = value
-        return other if self.faults.strike(0.3) else value
+        return other if self.faults.strike() else value
 
     def set(self, key, value):
         self.faults.maybe_raise(0.3)
@@ -141,7 +142,7 @@ class HeldJobs:
     def run(self, is_chosen):
         jobs, self.jobs = self.jobs, []
         for item in jobs:
-            _run(*item) if is_chosen() else self.jobs.append(item)
+            run_job(*item) if is_chosen() else self.jobs.append(item)
 
     def close(self, timeout):
         pass
@@ -226,7 +227,8 @@ class TieredOps(RandomOps):
     def restart(self):
         """As a new process would: only storage is left."""
         self.count_tiers()
-        self.tiers.close()
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # of lost pages
+            self.tiers.close()
         version = f"weights {self.weights}"
         self.manager = kvjax.CacheManager(self.plan, weight_version=version, **self.options)
         self.device, self.requests, self.flights = Device(self.plan), [], []

@@ -9,7 +9,7 @@ import pytest
 from kvjax.errors import InvalidArgumentError, StorageError
 from kvjax.tiers import directory
 from kvjax.tiers.directory import DirectoryStorage
-from kvjax.tiers.storage import MAX_VALUE_BYTES
+from kvjax.tiers.storage import MAX_VALUE_BYTES, DatedKey
 
 BLOCK = 4096
 
@@ -41,7 +41,9 @@ def test_the_cap_holds_across_restarts(tmp_path, monkeypatch):
             store.set(key(n), bytes(BLOCK))
             assert used(tmp_path) == min(n + 1, 10) * BLOCK
     DirectoryStorage(tmp_path, max_size=3 * BLOCK)
-    assert [n for n in range(200) if store.exists(key(n))] == [197, 198, 199]
+    assert used(tmp_path) == 10 * BLOCK
+    store.set(key(200), b"x")
+    assert [n for n in range(201) if store.exists(key(n))] == [198, 199, 200]
 
 
 def test_values_in_use_are_evicted_last(tmp_path):
@@ -172,3 +174,63 @@ def test_a_stuck_lock_holder_costs_an_error_not_a_hang(tmp_path, monkeypatch):
         with pytest.raises(StorageError, match="holds the lock"):
             store.set(key(0), b"x")
     store.set(key(0), b"x")
+
+
+def test_the_cap_is_kept_in_the_folder(tmp_path):
+    earlier = DirectoryStorage(tmp_path, max_size=2 * BLOCK)
+    DirectoryStorage(tmp_path, max_size=5 * BLOCK)
+    for store in DirectoryStorage(tmp_path), earlier:
+        store.clear()
+        for n in range(9):
+            store.set(key(n), b"x")
+        assert len(files(tmp_path)) == 5
+        assert f"max_size={5 * BLOCK}" in repr(store)
+
+
+@pytest.mark.parametrize("usage_bytes", [0, 16], ids=["no count", "a count without a cap"])
+def test_a_folder_without_a_recorded_cap_keeps_its_size(tmp_path, monkeypatch, usage_bytes):
+    store = DirectoryStorage(tmp_path)
+    for n in range(9):
+        store.set(key(n), b"x")
+    os.truncate(tmp_path / "kvjax-v1" / "usage", usage_bytes)
+    monkeypatch.setattr(directory, "_DEFAULT_MAX_BYTES", 2 * BLOCK)
+    DirectoryStorage(tmp_path).set(key(9), b"x")
+    assert len(files(tmp_path)) == 9
+
+
+def test_a_file_that_cannot_be_deleted_stops_nothing_else(tmp_path, monkeypatch):
+    DirectoryStorage(tmp_path, max_size=5 * BLOCK).set(key(0), b"x")
+    os.utime(files(tmp_path)[0], (1, 1))
+    (tmp_path / "kvjax-v1" / f"{key(0)}.{'0' * 16}.tmp").touch()
+    stuck, unlink = sorted(files(tmp_path)), os.unlink
+
+    def refuse_some(path):
+        if key(0) in path:
+            raise PermissionError("immutable")
+        unlink(path)
+
+    monkeypatch.setattr(os, "unlink", refuse_some)
+    store = DirectoryStorage(tmp_path)
+    for n in range(1, 20):
+        store.set(key(n), b"x")
+    assert [n for n in range(20) if store.exists(key(n))] == [0, 17, 18, 19]
+    with pytest.raises(StorageError, match="immutable"):
+        store.clear()
+    assert sorted(files(tmp_path)) == stuck
+
+
+def test_files_from_a_clock_that_was_ahead_do_not_block_writes(tmp_path):
+    store = DirectoryStorage(tmp_path, max_size=BLOCK)
+    store.set(key(0), b"x")
+    os.utime(files(tmp_path)[0], (2**32, 2**32))
+    store.set(key(1), b"x")
+    assert store.exists(key(1))
+
+
+def test_a_value_that_another_process_dates_back_is_not_passed_over(tmp_path):
+    mine, theirs = (DirectoryStorage(tmp_path, max_size=3 * BLOCK) for _ in range(2))
+    for n, date in enumerate([10, 20, 50, 60]):
+        mine.set(DatedKey(key(n), date), b"x")  # The last one lists the others as victims.
+    theirs.set(DatedKey(key(4), 40), b"x")
+    mine.set(DatedKey(key(5), 70), b"x")
+    assert [n for n in range(6) if mine.exists(key(n))] == [2, 3, 5]

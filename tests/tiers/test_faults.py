@@ -42,8 +42,8 @@ def store(sim):
     return hit, errors
 
 
-def by_age(folder):
-    return sorted(folder.rglob("*.kv"), key=lambda path: path.stat().st_mtime_ns)
+def newest_first(folder):
+    return sorted(folder.rglob("*.kv"), key=lambda path: -path.stat().st_mtime_ns)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def by_age(folder):
 def test_the_hit_ends_before_a_bad_file_which_is_then_repaired(start, tmp_path, caplog, damage):
     sim = start(tmp_path)
     store(sim)
-    path = by_age(tmp_path)[6]
+    path = newest_first(tmp_path)[6]
     path.write_bytes(damage(path.read_bytes()))
     assert store(sim) == (24, 1)
     assert "taken as a miss" in caplog.text
@@ -131,7 +131,7 @@ def test_a_failing_file_operation(start, tmp_path, monkeypatch, caplog, operatio
     descriptors = len(os.listdir("/dev/fd"))
     with monkeypatch.context() as patch:
         patch.setattr(owner, operation, fail)
-        sim.serve([*PROMPT, *range(20)])  # reads, writes and evicts
+        sim.serve([*PROMPT[:20], *range(30)])  # reads, writes and evicts
         sim.flush()
     assert sim.tier_stats.storage_errors > 0
     assert "injected" in caplog.text
@@ -147,7 +147,7 @@ def test_usage_stays_within_the_limit_across_restarts(start, tmp_path):
         for n in range(10):
             sim.serve([restart, n, *PROMPT[2:]])
             sim.flush()
-            assert len(by_age(tmp_path)) == 10
+            assert len(newest_first(tmp_path)) == 10
     sim.restart()
     assert sim.hit([restart, n, *PROMPT[2:]]) == 40
 
@@ -158,7 +158,7 @@ def test_a_server_that_fails_and_comes_back(start, server, caplog, fault):
     assert [store(sim), store(sim)] == [(0, 0), (40, 0)]
     server.kill() if fault == "dies" else server.freeze()
     hit, errors = store(sim)
-    assert (hit, errors) == (0, 2)  # the lookup and the write
+    assert (hit, errors) == (0, 3)  # the lookup, marking the prefix, and the write
     assert f"127.0.0.1:{server.port} failed" in caplog.text
     server.start() if fault == "dies" else server.thaw()
     assert [store(sim), store(sim)] == [(0 if fault == "dies" else 40, 0), (40, 0)]
@@ -190,7 +190,7 @@ def test_a_store_that_never_answers_is_left_alone_for_a_while(start, caplog):
     sim.sync(wait=True)
     sim.prefill(request)
     sim.flush()
-    assert (storage.calls, sim.tier_stats.storage_errors) == (1, 2)
+    assert (storage.calls, sim.tier_stats.storage_errors) == (1, 3)
     assert "did not answer within 60 s" in caplog.text
     storage.release.set()
     clock[0] = 122

@@ -9,6 +9,7 @@ import kvjax
 from kvjax.tiers import Tiers, host_pool, page_format
 from tests.support.specs import FULL, RECURRENT
 from tests.support.tier_caches import small_plan
+from tests.support.tiered_ops import Faults, SimulatedPages
 
 PLAN = small_plan((FULL, RECURRENT), max_mamba_cache_size=7)
 POOL_BYTES = sum(pool.total_bytes for pool in PLAN.pools)
@@ -108,3 +109,21 @@ def test_a_second_thread_is_refused_during_a_sync(manager, cache):
         tiers._tiering.sync = lambda: (thread.start(), thread.join())
         tiers.sync(cache)
     assert refusals
+
+
+@pytest.mark.parametrize(
+    ("layer", "split", "reason"),
+    [
+        (FULL, {"tp": 2}, "2 tensor shards"),
+        (kvjax.LayerSpec(kvjax.MLA(16, 8)), {"tp": 2}, "2 tensor shards"),
+        (FULL, {"pp": 2}, "2 pipeline stages"),
+    ],
+)
+def test_a_rank_may_not_decide_alone(layer, split, reason):
+    plan = small_plan((layer, layer), **split)
+    manager, pages = kvjax.CacheManager(plan), SimulatedPages(plan, Faults())
+    with pytest.raises(kvjax.InvalidArgumentError, match=f"{reason}.*Pass agree"):
+        Tiers(manager, None, device_pages=pages)
+    with pytest.raises(kvjax.InvalidArgumentError, match="agree must be a function"):
+        Tiers(manager, None, device_pages=pages, agree=True)
+    Tiers(manager, None, device_pages=pages, agree=lambda values: values).close()

@@ -27,7 +27,7 @@ def serve(folder, rank):
     with kvjax.Tiers(manager, cache, storage=folder, **options) as tiers:
         pretend_to_run(manager, manager.admit(PROMPT), 24)
         cache = tiers.flush(cache)
-        files = sorted(folder.rglob("*.kv"), key=lambda path: path.stat().st_mtime_ns)
+        files = sorted(folder.rglob("*.kv"), key=lambda path: -path.stat().st_mtime_ns)
         if rank == 1:
             files[4].write_bytes(b"torn")
         manager.reset()

@@ -120,7 +120,7 @@ def test_random_operations_reach_the_hard_cases():
 def test_the_model_notices_broken_tiers(monkeypatch, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(AssertionError):
-        run_seeds(12)
+        run_seeds(40)
 
 
 def test_ranks_with_different_faults_and_delays_decide_alike():
