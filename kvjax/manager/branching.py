@@ -26,6 +26,7 @@ def fork(sharing: Sharing, parent: Sequence) -> Sequence:
     if source in table.moves:
         table.moves[row] = table.moves[source]
     sharing.move_anchor(child, parent._anchor)
+    child._has_old_kv = parent._has_old_kv
     child._uses, child._branch_at = parent._uses, parent._branch_at
     child._prefill_end, child._next_checkpoint = parent._prefill_end, parent._next_checkpoint
     if sharing.pair_keys and table.computed[row] == len(tokens):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from kvjax.errors import SequenceError
+from kvjax.errors import InvalidArgumentError, SequenceError
 from kvjax.manager.reservation import check_available
 from kvjax.manager.sequences import ENCODER_HELD, Checkpoint, Sequence
 from kvjax.prefix.eviction import make_room
@@ -53,6 +53,11 @@ def digest(manager: "CacheManager", seq: Sequence, length: int) -> bytes:
             f"The KV of {length} tokens belongs with {max(1, end)} ids, and {seq} has "
             f"{seq.num_tokens}. It must have run, and have all ids appended that it ran with."
         )
+    if seq.num_tokens > length + 1 and _looks_ahead(manager, seq):
+        raise SequenceError(
+            f"In this model the KV of {length} tokens depends on those that follow, and {seq} has "
+            "more than one further id. Hand it over once its whole prompt is computed."
+        )
     marks = seq._identity.marks.items()
     parts = [mark for column, mark in marks if column * manager.plan.page_size < length]
     parts.append(seq.token_ids[:end].astype("<i4").tobytes())
@@ -63,7 +68,12 @@ def digest(manager: "CacheManager", seq: Sequence, length: int) -> bytes:
 def outgoing(manager: "CacheManager", seq: Sequence) -> list[np.ndarray]:
     """By track, the pages for `columns(manager, seq, seq.num_computed)`."""
     _check_current(manager, seq, "exported")
-    table = manager._table
+    table, fixed_len = manager._table, manager.plan.fixed_rope_len
+    if fixed_len and 0 < seq.num_computed <= fixed_len < seq.num_tokens:
+        raise SequenceError(
+            f"{seq} is longer than the {fixed_len} tokens for which rope is fixed, so its KV would "
+            "pass for that of a shorter one. Compute its remaining tokens first."
+        )
     if seq._row in table.moves:
         raise SequenceError(f"{seq} has accepted drafts that are not in place until its next step.")
     return [
@@ -129,7 +139,32 @@ def accept(manager: "CacheManager", seq: Sequence) -> None:
         sharing.after_commit(seq, [state])
 
 
+def check_named(manager: "CacheManager") -> None:
+    """Raise unless `weight_version` tells the weights in use from all others."""
+    if manager.weight_version in (None, "", b""):
+        raise InvalidArgumentError(
+            "KV leaves this process, so the weights need a name that no others have: "
+            "CacheManager(plan, weight_version=...), and a new one in each invalidate()."
+        )
+    if manager._is_version_repeated:
+        raise InvalidArgumentError(
+            f"invalidate() was given {manager.weight_version!r:.80}, which already named the "
+            "weights before it. Give it a new weight_version."
+        )
+
+
+def check_receiver(manager: "CacheManager", seq: Sequence) -> None:
+    """Raise if `seq` cannot be given KV, whatever the data."""
+    _check_current(manager, seq, "given KV")
+
+
+def _looks_ahead(manager: "CacheManager", seq: Sequence) -> bool:
+    plan = manager.plan
+    return not plan.causal or seq.num_tokens > (plan.fixed_rope_len or seq.num_tokens)
+
+
 def _check_current(manager: "CacheManager", seq: Sequence, action: str) -> None:
     manager._open.check_idle(seq, action)
-    if manager._sharing.reuse and seq._anchor is None:
+    if seq._has_old_kv:
         raise SequenceError(f"{seq} has KV from before invalidate(). Retract and resume it first.")
+    check_named(manager)

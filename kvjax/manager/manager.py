@@ -74,6 +74,7 @@ class CacheManager:
             for group in plan.groups
         )
         self._plan, self._weight_version = plan, weight_version
+        self._is_version_repeated = False
         num_rows = plan.max_running_requests + plan.num_prealloc_rows
         key_bytes = plan.page_size * (8 if plan.pair_keys else 4)
         self._tree = RadixTree(
@@ -349,6 +350,7 @@ class CacheManager:
         resume one to recompute it.
         """
         encode_label(weight_version, "weight_version")
+        self._is_version_repeated = weight_version == self._weight_version
         self._weight_version = weight_version
         self._sharing.invalidate()
         logger.info("Invalidated the prefix cache")

@@ -50,6 +50,7 @@ class Sequence:
         "_anchor",
         "_branch_at",
         "_checkpoint",
+        "_has_old_kv",
         "_id",
         "_identity",
         "_limited_by",
@@ -72,6 +73,7 @@ class Sequence:
         self._tokens = tokens  # Read only while the sequence has no row.
         self._row = -1
         self._released = False
+        self._has_old_kv = False  # Whether some of its KV is from before `invalidate`.
         # The tree node at which its shared prefix ends; None if it neither shares nor publishes.
         self._anchor: Node | None = None
         self._checkpoint: Checkpoint | None = None

@@ -71,7 +71,7 @@ class Sharing:
         """Give a sequence without pages the longest reusable prefix of all but its last token."""
         tree, row = self.tree, seq._row
         seq._num_cached = seq._num_matched = seq._branch_at = 0
-        seq._limited_by = None
+        seq._limited_by, seq._has_old_kv = None, False
         if not self.reuse:
             self.table.publish_at[row] = NEVER
             return
@@ -335,6 +335,8 @@ class Sharing:
             for seq in self.table.running()
             if not seq.num_computed and self.steps.find(seq) is None
         ]
+        for seq in self.table.running():
+            seq._has_old_kv = True
         self.forget_device()
         if self.tiers is not None:
             self.tiers.weights_changed()

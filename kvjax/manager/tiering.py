@@ -15,6 +15,7 @@ import numpy as np
 from kvjax.allocators.ledger import PageLedger
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.audit import audit_host
+from kvjax.manager.handover import check_named
 from kvjax.manager.offload import Offloader
 from kvjax.manager.remote import Fetch, Remote
 from kvjax.manager.sequences import Sequence
@@ -72,11 +73,8 @@ def check_manager(manager: "CacheManager", has_store: bool) -> None:
         raise InvalidArgumentError("Lower tiers hold prefixes, so the manager needs reuse=True.")
     if manager._sharing.tiers is not None:
         raise InvalidArgumentError("This manager already has lower tiers. Close them first.")
-    if has_store and manager.weight_version in (None, "", b""):
-        raise InvalidArgumentError(
-            "Storage outlives this process, so the weights need a name that no others have: "
-            "CacheManager(plan, weight_version=...)."
-        )
+    if has_store:
+        check_named(manager)
 
 
 class Tiering:

@@ -17,9 +17,10 @@ from kvjax.manager.guard import Guard, exclusive
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.limits import check_int
 from kvjax.pools.storage import put_rows, take_rows
+from kvjax.prefix.identity import Label
 from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
 from kvjax.tiers.in_step import InStep
-from kvjax.tiers.keys import binding, page_key
+from kvjax.tiers.keys import NO_MASK, binding, masked, needs_migration, page_key, split
 from kvjax.tiers.page_format import padded, page_formats
 from kvjax.tiers.storage import Bytes
 from kvjax.tiers.values import HEADER_BYTES, decode_value, encode_value
@@ -33,9 +34,10 @@ _PREAMBLE_KEY = hashlib.sha256(b"kvjax sequence").digest()
 class Handover:
     """Moves sequences between processes. How the bytes travel is up to you.
 
-    Both sides need the same model, `weight_version`, page size, KV dtype, scales and sharding;
-    their pools may differ in size. With several processes a side, each moves its own shards.
-    `replica` and `device_pages` are as for `Tiers`.
+    Both managers need a `weight_version` that names the weights. The two sides must agree in it,
+    and in config, page size, KV dtype, scales and sharding; their pools may differ in size.
+    With several processes a side, each moves its own shards. `replica` and `device_pages` are as
+    for `Tiers`.
     """
 
     _guard: Guard
@@ -49,6 +51,7 @@ class Handover:
         device_pages: DevicePages | None = None,
     ) -> None:
         self._device = reach_device(manager, cache, replica, device_pages)
+        books.check_named(manager)
         self._manager, self._guard = manager, manager._guard
         self._in_step = InStep(self._device, manager.step_log)
         self._formats = page_formats(manager.plan, self._device)
@@ -62,9 +65,9 @@ class Handover:
         pages, length = books.outgoing(self._manager, seq), seq.num_computed
         digest = books.digest(self._manager, seq, length)
         with outside_any_mesh():
-            bound = self._binding(cache)
-            preamble = np.frombuffer(length.to_bytes(8, "little") + bound + digest, np.uint8)
-            values = [encode_value(_PREAMBLE_KEY, [preamble])]
+            bound = self._binding(cache, self._manager.weight_version)
+            preamble = length.to_bytes(8, "little") + masked(*split(bound)) + digest
+            values = [encode_value(_PREAMBLE_KEY, [np.frombuffer(preamble, np.uint8)])]
             for group, arena in enumerate(self._arenas):
                 used = books.used_in_last_page(self._manager, seq, group)
                 for i, page in enumerate(self._read(cache, arena, pages[group], used)):
@@ -83,10 +86,14 @@ class Handover:
         books.reserve(self._manager, seq, check_int("num_tokens", num_tokens, 1))
 
     @exclusive
-    def receive(self, cache: Cache, seq: Sequence, data: Bytes) -> Cache:
+    def receive(self, cache: Cache, seq: Sequence, data: Bytes, *, migrate: bool = False) -> Cache:
         """Give a sequence that has not run yet the KV in `data`. `cache` is donated.
 
         Admit it as the exported one was, with the same ids and any that were sampled since.
+
+        Args:
+            migrate: Also take what kvjax 0.1.0 exported, which names no config and perhaps no
+                weights. You vouch that this model computed it.
 
         Raises:
             StorageError: `data` is damaged, or belongs to another sequence or model.
@@ -94,13 +101,13 @@ class Handover:
         """
         self._device.check(cache)
         self._in_step.check(cache, wait=False)
-        self._manager._table.check_running(seq)
+        books.check_receiver(self._manager, seq)
         if not isinstance(data, Bytes):
             raise InvalidArgumentError(
                 f"data must be bytes from export, not {type(data).__name__}."
             )
         with outside_any_mesh():
-            length, payloads = self._verify(cache, seq, memoryview(data).cast("B"))
+            length, payloads = self._verify(cache, seq, memoryview(data).cast("B"), migrate)
             incoming = books.reserve(self._manager, seq, length)
             for arena, pages, sent in zip(self._arenas, incoming.pages, payloads, strict=True):
                 page_format, wanted = self._formats[arena], sent[len(sent) - len(pages) :]
@@ -130,22 +137,35 @@ class Handover:
                     ]
                 yield page
 
-    def _binding(self, cache: Any) -> bytes:
-        manager, scales = self._manager, self._device.scales(cache)
-        return binding(manager.plan, manager.weight_version, self._formats, scales)
+    def _binding(self, cache: Any, weight_version: Label) -> bytes:
+        scales = self._device.scales(cache)
+        return binding(self._manager.plan, weight_version, self._formats, scales)
+
+    def _accepted_bindings(self, cache: Any, migrate: bool) -> Iterator[bytes]:
+        """This side's binding, and then those that kvjax 0.1.0 would have had in its place."""
+        version = self._manager.weight_version
+        yield self._binding(cache, version)
+        if migrate or not needs_migration(self._manager.plan, version):
+            for name in (version, None, "", b"") if migrate else (version,):
+                yield split(self._binding(cache, name))[0] + NO_MASK
 
     def _verify(
-        self, cache: Any, seq: Sequence, data: memoryview
+        self, cache: Any, seq: Sequence, data: memoryview, migrate: bool
     ) -> tuple[int, list[list[memoryview]]]:
         """The exported length, and each group's payloads."""
         preamble = decode_value(
             _PREAMBLE_KEY, data[:_PREAMBLE_BYTES], _PREAMBLE_BYTES - HEADER_BYTES
         )
-        length, bound = int.from_bytes(preamble[:8], "little"), self._binding(cache)
-        if preamble[8:40] != bound:
+        length, accepted = (
+            int.from_bytes(preamble[:8], "little"),
+            self._accepted_bindings(cache, migrate),
+        )
+        bound = next((each for each in accepted if preamble[8:40] == masked(*split(each))), None)
+        if bound is None:
             raise StorageError(
-                "The sequence was exported with another model, weight_version, page size, KV "
-                "dtype, fp8 scales or shard."
+                "The sequence was exported with another model, config, weight_version, page size, "
+                "KV dtype, fp8 scales or shard. If kvjax 0.1.0 exported it from this very model, "
+                "pass migrate=True."
             )
         if preamble[40:] != (digest := books.digest(self._manager, seq, length)):
             raise StorageError(

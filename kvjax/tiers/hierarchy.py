@@ -19,7 +19,8 @@ from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
 from kvjax.tiers.directory import DirectoryStorage
 from kvjax.tiers.host_pool import HostPool, size_host_pool
 from kvjax.tiers.in_step import InStep
-from kvjax.tiers.keys import binding
+from kvjax.tiers.keys import binding, needs_migration
+from kvjax.tiers.migration import WithUnmaskedPages
 from kvjax.tiers.page_format import check_storable, page_formats
 from kvjax.tiers.ranks import choose_agreement
 from kvjax.tiers.storage import Storage
@@ -65,6 +66,7 @@ class Tiers:
     _pool: HostPool
     _in_step: InStep
     _has_refused_copy: bool
+    _storage: WithUnmaskedPages
     _calls: StorageCalls | None
     _tiering: Tiering
     _owns_storage: bool
@@ -100,16 +102,13 @@ class Tiers:
             num_pages = size_host_pool(plan, formats, host_memory, host_ratio, agree)
             if storage is not None:
                 check_storable(formats)
-                storage = _open_storage(storage)
+                self._storage = WithUnmaskedPages(_open_storage(storage))
             self._pool = pool = HostPool(device, formats, num_pages)
-
-        def bind() -> bytes:
-            return binding(plan, manager.weight_version, formats, device.scales(pool.cache))
 
         self._calls, self._in_step = None, InStep(device, manager.step_log)
         self._has_refused_copy = False
         if storage is not None:
-            self._calls = StorageCalls(plan, storage, pool, bind, storage_timeout)
+            self._calls = StorageCalls(plan, self._storage, pool, self._bind, storage_timeout)
         self._tiering = Tiering(
             manager, num_pages, policies, copier=self._copy, store=self._calls, agree=agree
         )
@@ -159,6 +158,21 @@ class Tiers:
             return self._pool.cache
 
     @exclusive
+    def migrate(self, cache: Any) -> None:
+        """Declare that this config computed what kvjax 0.1.0 stored for these weights.
+
+        The store remembers it, so once is enough. No page is changed, and `cache` is not donated.
+
+        Raises:
+            StorageError: The store was migrated with another config, or did not take the record.
+        """
+        if self._calls is None:
+            raise InvalidArgumentError("These tiers have no storage to migrate.")
+        with self._lending(cache):
+            self._bind()
+            self._storage.migrate()
+
+    @exclusive
     def close(self) -> None:
         """Finish the writes that have started, free the host tier and stop the threads.
 
@@ -198,6 +212,13 @@ class Tiers:
         used, capacity = sum(stats.host_used.values()), sum(stats.host_capacity.values())
         host = "closed" if self._is_closed else f"{used:,} of {capacity:,} host pages used"
         return f"Tiers({host}, storage={self._calls.storage if self._calls else None!r})"
+
+    def _bind(self) -> bytes:
+        """The binding of storage keys, for the cache that is lent at the moment."""
+        plan, version, pool = self._manager.plan, self._manager.weight_version, self._pool
+        bound = binding(plan, version, pool.formats, pool.device.scales(pool.cache))
+        self._storage.follow(bound, needs_migration(plan, version))
+        return bound
 
     def _sync_later(self) -> None:
         assert self._calls is not None

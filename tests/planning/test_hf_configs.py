@@ -199,6 +199,11 @@ def test_context_len(changes, expected):
     assert read(**changes).context_len == expected
 
 
+def test_the_case_of_a_family_or_a_rope_type_does_not_matter():
+    spec = read(model_type="Gemma2", rope_scaling={"type": "Dynamic", "factor": 2}, **WINDOW)
+    assert ("".join(map(letter, spec.layers)), spec.fixed_rope_len) == ("WFWF", 4096)
+
+
 def test_an_assumed_context_is_reported(caplog):
     with caplog.at_level(logging.WARNING, "kvjax"):
         assert read(max_position_embeddings=...).context_len == 2048
@@ -234,6 +239,11 @@ def test_an_assumed_context_is_reported(caplog):
         ({"kv_lora_rank": 64}, "qk_rope_head_dim"),
         ({"index_topk": 8}, "index_topk"),
         ({"model_type": "nemotron_h", **NEMOTRON, "hybrid_override_pattern": "M*"}, "hybrid_over"),
+        ({"model_type": "gemma3 "}, "model_type"),
+        ({"model_type": "paligemma.", "text_config": BASE}, "model_type"),
+        ({"rope_scaling": {"type": "", "factor": 2}}, "rope_scaling.type"),
+        ({"rope_scaling": {"type": "\uff44ynamic", "factor": 2}}, "rope_scaling.type"),
+        ({"use_bidirectional_attention": "Vision"}, "use_bidirectional_attention"),
         ({"peft_type": "LORA"}, "peft_type"),
         *(
             ({name: value}, name)

@@ -279,7 +279,7 @@ class TieredOps(RandomOps):
         if idle := self.idle():
             request = rng.choice(idle)
             self.deliver_all(request)
-            with self.may_refuse(kvjax.SequenceError):
+            with self.may_refuse(kvjax.SequenceError, kvjax.InvalidArgumentError):
                 data = self.handover.export(self.device, request.seq)
                 arguments = request.arguments | {"content": request.content}
                 made_by = self.weights, self.manager.weight_version

@@ -21,7 +21,7 @@ PROMPT = list(range(19))
 @pytest.mark.parametrize("name", CASES)
 def test_every_kind_of_page_arrives_bit_identical_without_what_others_left_in_it(name):
     plan = case_plan(name)
-    sender, receiver = kvjax.CacheManager(plan), kvjax.CacheManager(plan)
+    sender, receiver = (kvjax.CacheManager(plan, weight_version="v1") for _ in range(2))
     source, target = random_cache(plan), random_cache(plan, 1)
     pretend_to_run(sender, sent := admit(sender), 26)
     data = Handover(sender, source).export(source, sent)

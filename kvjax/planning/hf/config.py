@@ -62,6 +62,20 @@ class Config:
     def text(self, *names: str, default: str = "") -> str:
         return self._typed(self.find(*names)[0], (str,), "a string", default)
 
+    def keyword(self, *names: str, default: str = "") -> str:
+        """A word that selects behaviour, in lower case. A mistyped one would select the default."""
+        name, value = self.find(*names)
+        word = self.text(*names, default=default)
+        if (
+            value is not None
+            and word != default
+            and not re.fullmatch(r"[\w-]+(\.[\w-]+)*", word, re.ASCII)
+        ):
+            raise self.error(
+                name, f"must be a name of ASCII letters and digits, not {_show(value)}"
+            )
+        return word.lower()
+
     def choices(self, meanings: Mapping[Any, T], *names: str) -> list[T] | None:
         """A list, or a string of letters, with each item translated by `meanings`."""
         name, values = self._list(*names)

@@ -24,8 +24,8 @@ _BIDIRECTIONAL_IMAGES = ("gemma3", "shieldgemma2", "git", "molmo3")
 def is_causal(whole: Config, config: Config) -> bool:
     """Whether no token attends to a later one, other than within one image."""
     return not (
-        whole.text("model_type").lower() in _NOT_CAUSAL
-        or config.find("use_bidirectional_attention")[1] in (True, "all")
+        whole.keyword("model_type") in _NOT_CAUSAL
+        or _attends_both_ways(config) == "all"
         or config.flag("prefix_lm")
         or config.section("attn_config").flag("prefix_lm")
         or config.flag("position_encoding_2d")  # The first ChatGLM, which is a prefix LM.
@@ -38,8 +38,8 @@ def mark_images(
     layers: Sequence[LayerSpec], whole: Config, config: Config
 ) -> tuple[LayerSpec, ...]:
     """The layers, with `bidirectional_images` set in those where it holds."""
-    if whole.text("model_type") not in _BIDIRECTIONAL_IMAGES and (
-        config.find("use_bidirectional_attention")[1] != "vision"
+    if whole.keyword("model_type") not in _BIDIRECTIONAL_IMAGES and (
+        _attends_both_ways(config) != "vision"
     ):
         return tuple(layers)
     windows_only = config.text("model_type") == "gemma4"
@@ -49,3 +49,11 @@ def mark_images(
         else layer
         for layer in layers
     )
+
+
+def _attends_both_ways(config: Config) -> str:
+    """What Gemma's switch says: "all", "vision" or "" for nothing."""
+    name, value = config.find("use_bidirectional_attention")
+    if value not in (None, False, True, "all", "vision"):
+        raise config.unsupported(name, value)
+    return "all" if value is True else value or ""

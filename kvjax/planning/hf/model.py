@@ -11,6 +11,7 @@ from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype
 from kvjax.planning.hf import rope
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.defaults import family_defaults
+from kvjax.planning.hf.digest import config_digest
 from kvjax.planning.hf.families import READERS, Reader, encoder, encoder_decoder
 from kvjax.planning.hf.masks import is_causal, mark_images
 from kvjax.planning.hf.source import load
@@ -56,6 +57,7 @@ def read_model(source: object, revision: str | None, make: Callable[..., Spec]) 
             mtp_layers=tuple(read.mtp_layers),
             causal=is_causal(whole, config),
             fixed_rope_len=rope.fixed_len(config),
+            config_digest=config_digest(fields),
         )
     except InvalidArgumentError as error:
         raise ConfigError(f"The config describes an impossible model: {error}") from error
@@ -87,7 +89,7 @@ def _language_model(config: Config) -> Config:
             config = config.override({"is_encoder_decoder": True})
     else:
         raise ConfigError(f"The config is nested more than {MAX_CONFIG_DEPTH} deep.")
-    family = re.sub(r"_text(_model)?$", "", config.text("model_type"))
+    family = re.sub(r"_text(_model)?$", "", config.keyword("model_type"))
     defaults = family_defaults(family, nested=bool(config.path))
     return config.override({"model_type": family}).default(**defaults)
 

@@ -57,4 +57,4 @@ def _settings(config: Config) -> Config:
 
 
 def _kind(rope: Config) -> str:
-    return rope.text("rope_type", "type", default="default")
+    return rope.keyword("rope_type", "type", default="default")
