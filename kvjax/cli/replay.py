@@ -72,7 +72,7 @@ def replay(
     figure = _new_figure(plot) if plot else None
     traffic = _load(trace, workload, seed, block_tokens, requests)
     if by_timestamp:
-        traffic.sort(key=lambda request: request.timestamp)
+        traffic = _by_timestamp(traffic)
     setups = [
         Setup(size, name, page_size, host_tokens, block_tokens, with_outputs)
         for size, name in itertools.product(capacities, policies)
@@ -130,6 +130,15 @@ def _load(
     if not traffic:
         raise InvalidArgumentError(f"{trace} holds no requests.")
     return traffic
+
+
+def _by_timestamp(traffic: list[TraceRequest]) -> list[TraceRequest]:
+    times = [request.timestamp for request in traffic]
+    if None in times:
+        raise InvalidArgumentError(
+            f"--by-timestamp cannot place request {times.index(None) + 1}, which has no timestamp."
+        )
+    return sorted(traffic, key=lambda request: request.timestamp or 0)
 
 
 def _table(outcomes: list[Outcome], num_requests: int, token_bytes: int | None) -> Table:

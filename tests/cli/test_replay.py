@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import pytest
 from hypothesis import given
@@ -43,8 +44,16 @@ def replay(tmp_path, capsys):
         TEXT.encode("utf-16"),
         TEXT.replace("1100", "1100.0"),
         gzip.compress(TEXT.encode("utf-8-sig"), mtime=0),
+        TEXT.encode("utf-16-be"),
+        gzip.compress(TEXT.encode("utf-16"), mtime=0),
+        re.sub(r"(\d+)", r'"\1"', TEXT),
+        TEXT.replace(": 9,", ": NaN,").replace(": 10,", ': "",'),
+        f"# exported\n```jsonl\n{TEXT}// end\n```\n",
+        json.dumps(RECORDS),
+        json.dumps(RECORDS).replace(" ", " " * MAX_LINE_CHARS, 1),
+        ("\n" + json.dumps(RECORDS, indent=2)).encode("utf-16"),
     ],
-    ids=["plain", "unended", "crlf", "cr", "bom", "utf-16", "float", "gzip"],
+    ids=range(16),
 )
 def test_ways_to_save_a_trace(replay, data):
     result = replay("--capacity", "4k", "--json", data=data)
@@ -57,10 +66,11 @@ def test_ways_to_save_a_trace(replay, data):
         ("{", "not JSON"),
         ("[1]", "one JSON object"),
         ('{"input_length": 5}', "'hash_ids' is missing"),
-        ('{"input_length": "5", "hash_ids": [1]}', "'input_length' must be a whole number"),
+        ('{"input_length": "1,200", "hash_ids": [1]}', "'input_length' must be a whole number"),
         ('{"input_length": 0, "hash_ids": []}', "'input_length' must be a whole number"),
         ('{"input_length": NaN, "hash_ids": []}', "'input_length' must be a whole number"),
         ('{"input_length": 513, "hash_ids": [1]}', "1 hash ids do not fit 513 tokens"),
+        ('{"input_length": 5, "hash_ids": [1e17]}', "a hash id must be"),
         ('{"input_length": 5, "hash_ids": [[1]]}', "a hash id must be"),
         ('{"input_length": 5, "hash_ids": [1], "timestamp": "noon"}', "'timestamp' must be"),
         ("[" * 100_000, "nested too deeply"),
@@ -80,6 +90,9 @@ def test_a_bad_line_is_reported_with_its_number(replay, line, message):
     [
         ([], "\n", "holds no requests"),
         ([], gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
+        ([], json.dumps([*RECORDS, {}]), "item 4: 'input_length' is missing"),
+        ([], f"\n[\n{TEXT}]", "line 4: it is not JSON"),
+        (["--by-timestamp"], TEXT.replace(": 5,", ": null,"), "request 2, which has no timestamp"),
         (["missing.jsonl"], "", "missing.jsonl"),
         (["--capacity", "3 apples"], TEXT, "--capacity must be"),
         (["--capacity", "3"], TEXT, "pages of 16 tokens"),
