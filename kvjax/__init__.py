@@ -40,6 +40,8 @@ from kvjax.planning import (
     StateTensor,
 )
 from kvjax.planning.buckets import Bucket
+from kvjax.planning.hf.files import ModelFiles
+from kvjax.planning.spec import ModelDigest
 from kvjax.prefix.identity import Content, EncoderInput, content_digest
 from kvjax.prefix.radix_cache import RadixCache
 
@@ -81,6 +83,8 @@ __all__ = [
     "MHATokenToKVPool",
     "MLATokenToKVPool",
     "MambaPool",
+    "ModelDigest",
+    "ModelFiles",
     "ModelSpec",
     "NSATokenToKVPool",
     "OutOfPagesError",

@@ -42,6 +42,7 @@ def _explain_exhaustion() -> Iterator[None]:
 @_explain_exhaustion()
 def generate(
     model: Annotated[str, _option("Model", "A hub id, a folder or a config.json.")] = demo.MODEL,
+    revision: Annotated[str | None, _option("Model", "A branch, tag or commit on the hub.")] = None,
     dtype: Annotated[
         str | None, _option("Model", "float32 (the default on CPU), bfloat16 or float16.")
     ] = None,
@@ -96,11 +97,12 @@ def generate(
     if prompt is None:
         prompt, system = list(demo.QUESTIONS), demo.SYSTEM if system is None else system
     mesh = _mesh(tp)
-    tokenizer = None if random_weights else lib.Tokenizer(model)
+    files = kvjax.ModelFiles(model, revision=revision)
+    tokenizer = None if random_weights else lib.Tokenizer(files)
     prompts = [_encode(tokenizer, text, system, raw) for text in prompt]
     with console.status(f"Loading {model}"):
         llama = (lib.random_model if random_weights else lib.load_model)(
-            model, dtype=dtype, mesh=mesh
+            files, dtype=dtype, mesh=mesh
         )
     if tokenizer is None:
         prompts = [[token % llama.config.vocab_size for token in ids] for ids in prompts]

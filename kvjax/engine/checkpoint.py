@@ -1,83 +1,101 @@
-"""A model's files, from a folder or the Hugging Face hub."""
+"""A model's saved tensors: the ones that transformers would load from the same files."""
 
-import json
 import os
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors
+
 import kvjax
+from kvjax.engine.config import ModelConfig
 
-Source = str | os.PathLike[str] | Mapping[str, Any]
+Source = str | os.PathLike[str] | kvjax.ModelFiles
 
-MAX_TEXT_BYTES = 16 * 2**20
-"""The largest config, weight index or chat template that is read."""
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def open_files(source: Source) -> kvjax.ModelFiles:
+    return source if isinstance(source, kvjax.ModelFiles) else kvjax.ModelFiles(source)
 
 
 class Checkpoint:
-    """The files behind a hub id, a folder, or a `config.json` path. A dict is a config alone."""
+    """The tensors of one safetensors file, or of the shards that an index lists."""
 
-    def __init__(self, source: Source) -> None:
-        self._folder: Path | None = None
-        self._repo: str | None = None
-        if isinstance(source, Mapping):
-            self.name, self.config = "this config", dict(source)
-            return
-        self.name, path, config_name = str(source), Path(source).expanduser(), "config.json"
-        if os.path.isfile(path):
-            self._folder, config_name = path.parent, path.name
-        elif os.path.isdir(path):
-            self._folder = path
-        else:
-            self._repo = self.name
-        self.require(config_name)
-        self.config = self.read_json(config_name)
+    def __init__(self, files: kvjax.ModelFiles, config: ModelConfig) -> None:
+        self._name, self._config = files.name, config
+        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+        mlp = dict.fromkeys(("gate_proj", "up_proj"), config.mlp_size)
+        self._fused = {
+            "qkv_proj": (config.num_kv_heads, {"q_proj": q, "k_proj": kv, "v_proj": kv}),
+            "gate_up_proj": (config.mlp_groups, mlp),
+        }
+        if files.find("adapter_config.json"):
+            raise kvjax.UnsupportedError(
+                f"{files.name} holds a PEFT adapter, which the engine does not apply. Merge it "
+                "into the weights with `merge_and_unload`, and save the result to a new folder."
+            )
+        self._stored: dict[str, tuple[Any, str]] = {}
+        """For each tensor, its open file and its key there."""
+        for path in map(files.require, _weight_files(files)):
+            try:
+                file: Any = safetensors.safe_open(path, framework="numpy")
+            except (OSError, safetensors.SafetensorError) as error:
+                raise kvjax.ConfigError(f"Cannot read the weights in {path}: {error}.") from error
+            for key in file.keys():  # noqa: SIM118
+                # A model that was saved without its head has no "model." in its keys.
+                name = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
+                self._stored[name] = file, key
+        if config.tied_embeddings and _HEAD in self._stored:
+            self._stored.setdefault(_EMBEDDING, self._stored[_HEAD])
 
-    def find(self, name: str) -> Path | None:
-        """The file's local path, after downloading it if need be, or None if there is none."""
-        if self._folder is not None:
-            return self._folder / name if os.path.isfile(self._folder / name) else None
-        return None if self._repo is None else _download(self._repo, name, required=False)
+    def has_own_head(self) -> bool:
+        """Whether the head is not the embedding. A stored head that differs overrides a tie."""
+        if not self._config.tied_embeddings:
+            return True
+        shape = (self._config.vocab_size, self._config.hidden_size)
+        return _HEAD in self._stored and not np.array_equal(
+            self.read(_HEAD, shape), self.read(_EMBEDDING, shape)
+        )
 
-    def require(self, name: str) -> Path:
-        path = self.find(name) if self._repo is None else _download(self._repo, name, required=True)
-        if path is None:
-            raise kvjax.ConfigError(f"Found no {name} for {self.name}.")
-        return path
+    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if (module := name.split(".")[-2]) in self._fused:
+            return self._join(name, module, shape)
+        if name not in self._stored:
+            raise kvjax.ConfigError(f"The weights of {self._name} lack {name}.")
+        file, key = self._stored[name]
+        header = file.get_slice(key)
+        found, dtype = tuple(header.get_shape()), header.get_dtype()
+        if found != shape or dtype not in ("F64", "F32", "F16", "BF16"):
+            raise kvjax.ConfigError(
+                f"{name} is {dtype} {found}; the config calls for unquantised floats {shape}."
+            )
+        return file.get_tensor(key)
 
-    def read_text(self, name: str) -> str | None:
-        path = self.find(name)
-        if path is None:
-            return None
-        try:
-            if path.stat().st_size > MAX_TEXT_BYTES:
-                raise ValueError(f"it is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise kvjax.ConfigError(f"Cannot read {path}: {error}.") from error
-
-    def read_json(self, name: str) -> dict[str, Any]:
-        """The object in a JSON file; empty if there is no such file."""
-        text = self.read_text(name)
-        try:
-            value = {} if text is None else json.loads(text)
-        except (ValueError, RecursionError) as error:
-            raise kvjax.ConfigError(f"{name} of {self.name} is not JSON: {error}.") from error
-        if not isinstance(value, dict):
-            raise kvjax.ConfigError(f"{name} of {self.name} must hold a JSON object.")
-        return value
+    def _join(self, name: str, fused: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Read the parts of a fused weight, and deal their rows out to its groups."""
+        groups, parts = self._fused[fused]
+        pieces = [
+            self.read(name.replace(fused, part), (rows, *shape[1:])).reshape(groups, -1)
+            for part, rows in parts.items()
+        ]
+        return np.concatenate(pieces, axis=1).reshape(shape)
 
 
-def _download(repo: str, name: str, required: bool) -> Path | None:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repo, name))
-    except (errors.EntryNotFoundError, OSError, ValueError) as error:
-        # Offline, a file that was never downloaded looks like one that does not exist.
-        if isinstance(error, errors.EntryNotFoundError) and not required:
-            return None
-        reason = str(error).strip().partition("\n")[0]
+def _weight_files(files: kvjax.ModelFiles) -> list[str]:
+    """The file that the config names, else the single file, else the shards of the index."""
+    name = files.config.get("transformers_weights")
+    if name is None:
+        name = next(filter(files.find, (_SINGLE_FILE, _INDEX)), None)
+    if not isinstance(name, str):
         raise kvjax.ConfigError(
-            f"{repo!r} is not a folder, and its {name} cannot be fetched from the hub: {reason}"
-        ) from error
+            f"Found no {_SINGLE_FILE} or {_INDEX} for {files.name}. The engine reads only "
+            "safetensors; transformers' `save_pretrained` converts other formats."
+        )
+    if not name.endswith(".index.json"):
+        return [name]
+    path = files.require(name)
+    shards = files.read_json(name).get("weight_map")
+    if not isinstance(shards, dict):
+        raise kvjax.ConfigError(f"{path} has no weight_map.")
+    return sorted(set(map(str, shards.values())))

@@ -34,15 +34,21 @@ class ModelConfig:
         return math.gcd(self.mlp_size, self.num_kv_heads)
 
     @classmethod
-    def from_hf(cls, config: Mapping[str, Any]) -> "ModelConfig":
+    def from_hf(cls, config: Mapping[str, Any], dtype: str) -> "ModelConfig":
+        """Read the config of a model that will compute in `dtype`."""
         family = config.get("model_type")
         if family not in FAMILIES:
             raise kvjax.UnsupportedError(
                 f"The engine runs the model types {', '.join(FAMILIES)}; this one is {family!r}."
             )
-        if config.get("hidden_act", "silu") != "silu" or config.get("quantization_config"):
+        is_silu = config.get("hidden_act", "silu") in ("silu", "swish")
+        if not is_silu or config.get("quantization_config"):
             raise kvjax.UnsupportedError("The engine runs unquantised models with SiLU only.")
+        if config.get("is_causal") is False:
+            raise kvjax.UnsupportedError("The engine runs causal models only; is_causal is false.")
         spec = kvjax.ModelSpec.from_hf(dict(config))
+        # KV depends on the dtype that the model runs in, which need not be the config's.
+        spec = dataclasses.replace(spec, config_digest=spec.config_digest + dtype)
         try:
             return cls._read(config, spec)
         except kvjax.KVJaxError:

@@ -1,14 +1,17 @@
 """The engine's loop: admit, prepare, dispatch, commit, read."""
 
+import contextlib
 import dataclasses
-import random
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
 
+import jax
 import numpy as np
 
 import kvjax
 from kvjax.engine.model import Llama
-from kvjax.engine.requests import EngineStats, Request, Sampling
+from kvjax.engine.requests import EngineStats, Request, Sampling, reason_to_finish, sample_seeds
 from kvjax.engine.runner import Choice, Runner
 from kvjax.engine.scheduler import Scheduler, Work
 
@@ -21,6 +24,9 @@ class Engine:
     The engine donates `cache`; the live one is `engine.cache`. With `overlap`, a step is
     dispatched before the previous one's tokens are read. A plan with `num_draft_tokens` turns on
     n-gram speculation, which needs those tokens and so does not overlap.
+
+    If Ctrl-C or an error breaks off a call, the next call empties the cache, and requests go on
+    from the tokens that they have.
     """
 
     def __init__(
@@ -46,54 +52,71 @@ class Engine:
         self._runner = Runner(model, cache)
         self._scheduler = Scheduler(manager, self.stats)
         self._in_flight: tuple[list[Work], Choice] | None = None
+        self._update: tuple[list[jax.Array], str] | None = None
+        """The weights and their version, while `update_weights` is switching to them."""
+        self._needs_recovery = False
 
     @property
     def cache(self) -> kvjax.KVCache:
+        self._recover()
         return self._runner.cache
 
     @cache.setter
     def cache(self, cache: kvjax.KVCache) -> None:
-        self._runner.cache = cache
+        self._runner.adopt(cache)
 
     @property
     def busy(self) -> bool:
         """Whether `step` has anything left to do."""
-        queues = self._scheduler
-        return bool(queues.running or queues.waiting or queues.retracted or self._in_flight)
+        self._recover()
+        return bool(self._scheduler.unfinished or self._in_flight)
 
     def generate(
         self, prompts: Iterable[TokenIds], sampling: Sampling | None = None
     ) -> list[Request]:
         """Run prompts to their end. The result has each prompt's `n` samples in turn."""
-        checked = [self._check(prompt) for prompt in prompts]
-        requests = [request for prompt in checked for request in self.submit(prompt, sampling)]
-        while self.busy:
-            self.step()
+        groups = [self._make_requests(prompt, sampling, None) for prompt in prompts]
+        requests = [request for group in groups for request in group]
+        try:
+            with self._changing():
+                for group in groups:
+                    self._scheduler.add(group)
+            while self.busy:
+                self.step()
+        except BaseException:
+            self._abandon(requests)  # The caller will never see them.
+            raise
         return requests
 
     def submit(
         self, prompt_ids: TokenIds, sampling: Sampling | None = None, *, salt: str | None = None
     ) -> list[Request]:
         """Queue a prompt and return its `n` samples. Only prompts of one `salt` share KV."""
-        prompt, sampling = self._check(prompt_ids), sampling or Sampling()
-        if not isinstance(salt, str | None):
-            raise kvjax.InvalidArgumentError(f"salt must be a string, not {type(salt).__name__}.")
-        limit = min(sampling.max_new_tokens, self.plan.context_len - len(prompt))
-        sampling = dataclasses.replace(sampling, max_new_tokens=limit)
-        seed = random.getrandbits(32) if sampling.seed is None else int(sampling.seed)
-        requests = [Request(prompt, sampling, (seed + i) % 2**32, salt) for i in range(sampling.n)]
-        self._scheduler.waiting.append(list(requests))
+        requests = self._make_requests(prompt_ids, sampling, salt)
+        with self._changing():
+            self._scheduler.add(requests)
         return requests
 
     def cancel(self, request: Request) -> None:
-        if request.finish_reason is None:
-            self._scheduler.end(request, "cancelled")
+        with self._changing():
+            if request.finish_reason is None:
+                self._scheduler.end(request, "cancelled")
+
+    def reset(self) -> None:
+        """Cancel every unfinished request, reset the manager, and allocate an empty cache."""
+        self._needs_recovery = True
+        self._abandon(self._scheduler.unfinished)
+        self._recover()
 
     def step(self) -> None:
         """Dispatch one step if there is room for it, and read the tokens that are due."""
+        with self._changing():
+            self._step()
+
+    def _step(self) -> None:
         self._scheduler.admit()
         if self.tiers:
-            self.cache = self.tiers.sync(self.cache)
+            self._runner.cache = self.tiers.sync(self._runner.cache)
         try:
             step, work = self._scheduler.prepare(self.tiers.is_loading if self.tiers else _never)
         except kvjax.OutOfPagesError:
@@ -104,7 +127,7 @@ class Engine:
             return
         self.manager.cancel(step)
         if not self._drain() and self.tiers:
-            self.cache = self.tiers.sync(self.cache, wait=True)
+            self._runner.cache = self.tiers.sync(self._runner.cache, wait=True)
 
     def _dispatch(self, step: kvjax.Step, work: list[Work]) -> None:
         requests = [item.job.request for item in work]
@@ -158,12 +181,10 @@ class Engine:
         request, first = item.job.request, len(token_ids) - 1 - len(item.drafts)
         for count, draft in enumerate([*item.drafts, None]):
             token = token_ids[first + count]
-            request.token_ids.append(token)
+            # In this order, an interrupt cannot leave a token without its log-probability.
             request.logprobs.append(logprobs[first + count])
-            if token in request.sampling.stop_ids:
-                request.finish_reason = "stop"
-            elif len(request.token_ids) == request.sampling.max_new_tokens:
-                request.finish_reason = "length"
+            request.token_ids.append(token)
+            request.finish_reason = reason_to_finish(request)
             if request.finish_reason or token != draft:
                 break
         self.stats.generated_tokens += count + 1
@@ -187,23 +208,37 @@ class Engine:
         `recompute=False` they go on from the old weights' KV, which stays theirs alone.
         """
         weights = self._runner.flatten_alike(model)
-        self._drain()
-        self.manager.invalidate(version)
-        self._runner.weights = weights
-        if recompute:
-            self._scheduler.restart_running()
+        if isinstance(version, bool) or not isinstance(version, str | bytes | Integral | None):
+            raise kvjax.InvalidArgumentError(
+                f"version must be a string, not {type(version).__name__}."
+            )
+        with self._changing():
+            self._drain()
+            self._update = weights, version
+            self._finish_update()
+            if recompute:
+                self._scheduler.restart_running()
+
+    def _finish_update(self) -> None:
+        """Change the weights and their version together, or KV is stored under the wrong one."""
+        if self._update is not None:
+            self._runner.weights, version = self._update
+            self.manager.invalidate(version)
+            self._update = None
 
     def warm_up(self, *, sampled: bool = False) -> None:
         """Compile every shape of step now; with `sampled`, for temperatures above zero too."""
-        self._drain()
-        if self.tiers:
-            self.cache = self.tiers.warm_up(self.cache)
-        # The first runs twice, since a step's results may be placed unlike its first arguments.
-        for bucket in (self.plan.buckets[0], *self.plan.buckets):
-            self._runner.run(kvjax.StepInputs.empty(bucket), [] if sampled else None)
+        with self._changing():
+            self._drain()
+            if self.tiers:
+                self._runner.cache = self.tiers.warm_up(self._runner.cache)
+            # The first runs twice, since a step's results may be placed unlike its arguments.
+            for bucket in (self.plan.buckets[0], *self.plan.buckets):
+                self._runner.run(kvjax.StepInputs.empty(bucket), [] if sampled else None)
 
     def backends(self) -> dict[str, tuple[str, ...]]:
         """The back end of each kernel, in the largest decode and prefill steps."""
+        self._recover()
         found: dict[str, set[str]] = {}
         largest = {bucket.kind: bucket for bucket in self.plan.buckets}
         for kind in ("decode", "extend"):
@@ -211,7 +246,53 @@ class Engine:
                 found.setdefault(op, set()).update(names)
         return {op: tuple(sorted(names)) for op, names in sorted(found.items())}
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Surrounds every change of state, so that the next call knows if one was broken off."""
+        self._recover()
+        self._needs_recovery = True
+        try:
+            yield
+        except kvjax.TooManySequencesError:
+            self._needs_recovery = False  # The caller's own sequences hold every row.
+            raise
+        except KeyboardInterrupt as interrupt:
+            # A notebook keeps the traceback, whose frames may hold a step's result: a whole cache.
+            traceback.clear_frames(interrupt.__traceback__)
+            raise
+        self._needs_recovery = False
+
+    def _recover(self) -> None:
+        """Trust nothing but the requests' tokens. If this is broken off too, it runs again."""
+        if not self._needs_recovery:
+            return
+        self._in_flight = None
+        self.manager.reset()
+        self._runner.replace_cache()
+        self._finish_update()
+        self._scheduler.start_over()
+        self._needs_recovery = False
+
+    def _abandon(self, requests: Iterable[Request]) -> None:
+        """Cancel requests without a recovery. If one is due, it will drop them from the queues."""
+        for request in requests:
+            if self._needs_recovery:
+                request.finish_reason = request.finish_reason or "cancelled"
+            else:
+                self.cancel(request)
+
+    def _make_requests(
+        self, prompt_ids: TokenIds, sampling: Sampling | None, salt: str | None
+    ) -> list[Request]:
+        prompt, sampling = self._check(prompt_ids), sampling or Sampling()
+        if not isinstance(salt, str | None):
+            raise kvjax.InvalidArgumentError(f"salt must be a string, not {type(salt).__name__}.")
+        limit = min(sampling.max_new_tokens, self.plan.context_len - len(prompt))
+        sampling = dataclasses.replace(sampling, max_new_tokens=limit)
+        return [Request(prompt, sampling, seed, salt) for seed in sample_seeds(sampling)]
+
     def _check(self, prompt_ids: TokenIds) -> np.ndarray:
+        self._recover()
         self.manager.check_prompt(prompt_ids)
         prompt = np.array(prompt_ids, np.int32)
         if prompt.max() >= self._vocab_size:

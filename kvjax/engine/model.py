@@ -123,7 +123,10 @@ class Block(nnx.Module):
 class Llama(nnx.Module):
     """A decoder of the Llama family. Build it with `load_model` or `random_model`."""
 
-    def __init__(self, config: ModelConfig, load: Loader, *, scan: bool | None = None) -> None:
+    def __init__(
+        self, config: ModelConfig, load: Loader, *, scan: bool | None = None, own_head: bool = False
+    ) -> None:
+        """With `own_head`, a head is loaded even if the config ties it to the embedding."""
         self.config = config
         if scan is None:
             # A scan compiles sooner, but on GPU a large model runs faster without it.
@@ -136,7 +139,8 @@ class Llama(nnx.Module):
         spans = [range(start, start + size) for start in range(0, len(layers), size)]
         self.blocks = nnx.List([Block(config, span, load) for span in spans])
         self.norm = Norm(load, "model.norm", config.hidden_size, config.norm_eps)
-        self.head = None if config.tied_embeddings else Linear(load, "lm_head", shape, 0)
+        is_tied = config.tied_embeddings and not own_head
+        self.head = None if is_tied else Linear(load, "lm_head", shape, 0)
 
     @property
     def dtype(self) -> jnp.dtype:

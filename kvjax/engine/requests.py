@@ -3,6 +3,7 @@
 import dataclasses
 import numbers
 import operator
+import random
 from typing import Literal
 
 import numpy as np
@@ -25,7 +26,7 @@ class Sampling:
     n: int = 1
     """How many samples to draw. The prompt is prefilled once."""
     seed: int | None = None
-    """Sample `i` draws from `seed + i`, whatever else is in its batch. None picks one."""
+    """Makes the samples repeatable, whatever else is in their batch. None picks one."""
 
     def __post_init__(self) -> None:
         ranges = [
@@ -35,7 +36,7 @@ class Sampling:
             ("top_p", numbers.Real, 0, 1),
         ]
         if self.seed is not None:
-            ranges.append(("seed", numbers.Integral, 0, 2**32 - 1))
+            ranges.append(("seed", numbers.Integral, 0, 2**64 - 1))
         for name, kind, low, high in ranges:
             value = getattr(self, name)
             if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
@@ -49,6 +50,13 @@ class Sampling:
             raise kvjax.InvalidArgumentError("stop_ids must be a set of token ids.") from error
 
 
+def sample_seeds(sampling: Sampling) -> list[int]:
+    """A seed for each sample. They are hashed, so that nearby seeds have none in common."""
+    seed = random.getrandbits(64) if sampling.seed is None else int(sampling.seed)
+    others = np.random.SeedSequence(seed).generate_state(sampling.n - 1, np.uint64)
+    return [seed, *others.tolist()]
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     """One sample of one prompt. The engine fills it in as it runs."""
@@ -56,6 +64,7 @@ class Request:
     prompt_ids: np.ndarray = dataclasses.field(repr=False)
     sampling: Sampling
     seed: int
+    """With this as its `Sampling.seed`, the sample can be drawn again on its own."""
     salt: str | None = dataclasses.field(default=None, repr=False)
     token_ids: list[int] = dataclasses.field(default_factory=list, repr=False)
     logprobs: list[float] = dataclasses.field(default_factory=list, repr=False)
@@ -64,6 +73,13 @@ class Request:
     """Prompt tokens whose KV was reused and not computed."""
     finish_reason: FinishReason | None = None
     """`"pool"`: the sequence alone outgrew the pool."""
+
+
+def reason_to_finish(request: Request) -> FinishReason | None:
+    """Whether the request's last token ends it."""
+    if request.token_ids and request.token_ids[-1] in request.sampling.stop_ids:
+        return "stop"
+    return "length" if len(request.token_ids) == request.sampling.max_new_tokens else None
 
 
 @dataclasses.dataclass

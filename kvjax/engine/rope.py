@@ -20,8 +20,7 @@ class Rope:
 
     @classmethod
     def from_hf(cls, config: Mapping[str, Any], head_dim: int) -> "Rope":
-        options = {**config, **(config.get("rope_scaling") or config.get("rope_parameters") or {})}
-        options = {key: value for key, value in options.items() if value is not None}
+        options = _options(config)
         kind = options.get("rope_type", options.get("type", "default"))
         if kind not in ("default", "linear", "llama3", "yarn"):
             raise kvjax.UnsupportedError(
@@ -30,6 +29,8 @@ class Rope:
         if options.get("partial_rotary_factor", 1) != 1:
             raise kvjax.UnsupportedError("The engine rotates whole heads: partial_rotary_factor.")
         theta = float(options.setdefault("rope_theta", 10_000))
+        if kind == "yarn" and "factor" not in options:
+            options["factor"] = options["max_position_embeddings"] / _trained_len(options)
         factor = 1.0 if kind == "default" else float(options["factor"])
         if not (theta > 1 and factor > 0):
             raise kvjax.ConfigError("rope_theta must be above 1, and a rope factor above 0.")
@@ -53,6 +54,20 @@ def rotate(x: jax.Array, angles: tuple[jax.Array, jax.Array]) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
+def _options(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The rope's section of a config, joined with the top-level fields that belong to it."""
+    section = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    options = {key: value for key, value in dict(section).items() if value is not None}
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if config.get(key) is not None:
+            options.setdefault(key, config[key])
+    # For the lengths, it is the top level that wins.
+    for key in ("max_position_embeddings", "original_max_position_embeddings"):
+        if config.get(key) is not None:
+            options[key] = config[key]
+    return options
+
+
 def _trained_len(options: Mapping[str, Any]) -> float:
     return options.get("original_max_position_embeddings") or options["max_position_embeddings"]
 
@@ -64,7 +79,7 @@ def _llama3_kept(options: Mapping[str, Any], base: np.ndarray) -> np.ndarray:
 
 def _yarn_kept(options: Mapping[str, Any], base: np.ndarray) -> np.ndarray:
     # The pairs that turn `beta_fast` and `beta_slow` times within the trained length.
-    turns = np.array([options.get("beta_fast", 32), options.get("beta_slow", 1)])
+    turns = np.array([options.get("beta_fast") or 32, options.get("beta_slow") or 1])
     wavelengths = _trained_len(options) / (turns * math.tau)
     first, last = len(base) * np.log(wavelengths) / math.log(options["rope_theta"])
     if options.get("truncate", True):

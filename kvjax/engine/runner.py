@@ -1,7 +1,7 @@
 """The device side of the engine: the jitted step, and the choice of tokens."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -52,19 +52,20 @@ def forward(
 def sample(
     logits: jax.Array, positions: jax.Array, settings: jax.Array, previous: jax.Array
 ) -> Choice:
-    """Draw tokens. `settings` is uint32 `[seqs, 3]`: the seed, and temperature's and top-p's bits.
+    """Draw tokens. `settings` is uint32 `[seqs, 4]`: the seed's halves, temperature and top-p.
 
     The noise depends on the seed and position alone, so batching and speculation change nothing.
     """
 
     def draw(logits: jax.Array, position: jax.Array, setting: jax.Array) -> jax.Array:
-        temperature, top_p = jax.lax.bitcast_convert_type(setting[1:], jnp.float32)
+        temperature, top_p = jax.lax.bitcast_convert_type(setting[2:], jnp.float32)
         scores = logits.astype(jnp.float32) / jnp.maximum(temperature, 1e-6)
         ranked = jnp.sort(scores, descending=True)
         shares = jax.nn.softmax(ranked)
         kept = (jnp.cumsum(shares) - shares < top_p) | (top_p >= 1)
         scores = jnp.where(scores >= jnp.where(kept, ranked, ranked[0]).min(), scores, -jnp.inf)
-        key = jax.random.fold_in(jax.random.key(setting[0]), position)
+        seed = jax.random.wrap_key_data(setting[:2], impl="threefry2x32")
+        key = jax.random.fold_in(seed, position)
         return jnp.where(temperature > 0, jax.random.categorical(key, scores), logits.argmax())
 
     token_ids = jax.vmap(jax.vmap(draw, in_axes=(0, 0, None)))(logits, positions, settings)
@@ -82,13 +83,35 @@ class Runner:
     """Holds what lives on the device between steps."""
 
     def __init__(self, model: Llama, cache: kvjax.KVCache) -> None:
-        self.cache = cache
+        self.adopt(cache)
         # Flattened once: walking an NNX module on every call costs more than the dispatch.
         self.weights, self.structure = jax.tree.flatten(model)
         # Placed as a step's result will be, or the first step would compile a second time.
         whole = model.norm.weight[...].sharding
         device = whole if whole.num_devices > 1 else None
-        self._previous = jnp.zeros(cache.plan.max_running_requests, jnp.int32, device=device)
+        self._no_tokens = jnp.zeros(cache.plan.max_running_requests, jnp.int32, device=device)
+        self._previous = self._no_tokens
+
+    def adopt(self, cache: kvjax.KVCache) -> None:
+        """Take a cache from the caller, and note what `replace_cache` needs to make its like."""
+        scales = {id(pool.scales) for pool in getattr(cache, "pools", ())}
+
+        def recipe(array: jax.Array) -> Callable[[], jax.Array]:
+            if id(array) in scales:
+                return array.copy().copy  # The array itself is donated with the cache.
+            device = array.sharding if array.committed else None
+            return functools.partial(jnp.zeros, array.shape, array.dtype, device=device)
+
+        self._recipes = jax.tree.map(recipe, cache)
+        self.cache = cache
+
+    def replace_cache(self) -> None:
+        """Start again with an empty cache. The last may have been donated and never returned."""
+        # Unlike `release`, this does not wait for the last step, and so cannot fail with it.
+        for array in jax.tree.leaves(self.cache):
+            array.delete()
+        self.cache = jax.tree.map(lambda recipe: recipe(), self._recipes)
+        self._previous = self._no_tokens
 
     def run(self, inputs: kvjax.StepInputs, requests: Sequence[Request] | None) -> Choice:
         """Dispatch a step without waiting for it. With no `requests`, choose greedily."""
@@ -96,10 +119,10 @@ class Runner:
             self.structure, self.weights, self.cache, inputs, self._previous
         )
         if requests is not None:
-            settings = np.zeros((inputs.bucket.num_seqs, 3), np.uint32)
+            settings = np.zeros((inputs.bucket.num_seqs, 4), np.uint32)
             for row, request in zip(settings, requests, strict=False):
-                row[0] = request.seed
-                row[1:].view(np.float32)[:] = request.sampling.temperature, request.sampling.top_p
+                row[:2] = divmod(request.seed, 2**32)
+                row[2:].view(np.float32)[:] = request.sampling.temperature, request.sampling.top_p
             choice = sample(*scores, settings, self._previous)
         self._previous = choice.last
         choice.token_ids.copy_to_host_async()

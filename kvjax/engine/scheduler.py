@@ -9,7 +9,7 @@ import numpy as np
 
 import kvjax
 from kvjax.engine import ngram
-from kvjax.engine.requests import EngineStats, FinishReason, Request
+from kvjax.engine.requests import EngineStats, FinishReason, Request, reason_to_finish
 
 MIN_TOKENS_WORTH_WAITING = 16
 
@@ -58,7 +58,23 @@ class Scheduler:
         self.retracted: list[Job] = []
         """The oldest is last."""
         self.running: list[Job] = []
+        self.unfinished: dict[Request, None] = {}
+        """Every request in the queues above, oldest first. It survives an interrupt anywhere."""
         self._pool_is_full = False
+
+    def add(self, samples: list[Request]) -> None:
+        """Queue the samples of one prompt."""
+        self.unfinished.update(dict.fromkeys(samples))
+        self.waiting.append(list(samples))
+
+    def start_over(self) -> None:
+        """Queue each unfinished request again, after the manager has been reset."""
+        for request in self.unfinished:
+            del request.logprobs[len(request.token_ids) :]
+            request.finish_reason = request.finish_reason or reason_to_finish(request)
+        self.unfinished = {r: None for r in self.unfinished if r.finish_reason is None}
+        self.waiting = collections.deque([request] for request in self.unfinished)
+        self.retracted, self.running, self._pool_is_full = [], [], False
 
     def admit(self) -> None:
         """Make the forks that are due, then start requests until the next step is full."""
@@ -77,14 +93,22 @@ class Scheduler:
                 return self._resume(self.retracted[-1])
             if not self.waiting or self._prefix_is_coming(self.waiting[0][0]):
                 return None
-            first, *others = self.waiting[0]
-            seq = self.manager.admit(first.prompt_ids, salt=first.salt)
+            return self._admit(*self.waiting[0])
         except kvjax.TooManySequencesError:
             if not self.running:
                 raise
             return None
+
+    def _admit(self, request: Request, *forks: Request) -> Job | None:
+        # A request has tokens already if it was queued again after an interrupt.
+        ids = np.concatenate([request.prompt_ids, np.array(request.token_ids, np.int32)])
+        try:
+            seq = self.manager.admit(ids, salt=request.salt)
+        except kvjax.InvalidArgumentError:  # It has outgrown the pool.
+            self.end(request, "pool")
+            return None
         self.waiting.popleft()
-        return Job(first, seq, others)
+        return Job(request, seq, list(forks), started=bool(request.token_ids))
 
     def _resume(self, job: Job) -> Job | None:
         try:
@@ -172,6 +196,7 @@ class Scheduler:
     def end(self, request: Request, reason: FinishReason) -> None:
         """Forget a request, wherever it is, and release what it holds."""
         request.finish_reason = reason
+        self.unfinished.pop(request, None)
         for jobs in (self.running, self.retracted):
             for job in jobs:
                 if job.request is request:

@@ -3,19 +3,18 @@
 import functools
 import math
 import zlib
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 import xxhash
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 import kvjax
-from kvjax.engine.checkpoint import Checkpoint, Source
+from kvjax.engine.checkpoint import Checkpoint, Source, open_files
 from kvjax.engine.config import ModelConfig
 from kvjax.engine.model import Llama, Weight
 
@@ -29,15 +28,15 @@ def load_model(
     mesh: Mesh | None = None,
     scan: bool | None = None,
 ) -> Llama:
-    """Read a model from a hub id or a folder.
+    """Read a model from a hub id, a folder or `kvjax.ModelFiles`.
 
     `dtype` defaults to float32 on CPU and bfloat16 elsewhere. `mesh` splits the weights over its
     `"tp"` axis. `scan` chooses between one loop over stacked layers, which compiles quickly, and
     code for each layer, which is the default for large models on GPU.
     """
-    checkpoint, dtype = Checkpoint(source), _compute_dtype(dtype)
-    config = ModelConfig.from_hf(checkpoint.config)
-    tensors = _Safetensors(checkpoint, config)
+    files, dtype = open_files(source), _compute_dtype(dtype)
+    config = ModelConfig.from_hf(files.config, dtype.name)
+    tensors = Checkpoint(files, config)
 
     def load(weight: Weight) -> jax.Array:
         if weight.layers is None:
@@ -47,11 +46,11 @@ def load_model(
             array = np.stack([tensors.read(name, weight.shape) for name in names])
         return jax.device_put(array.astype(dtype, copy=False), _sharding(weight, mesh))
 
-    return Llama(config, load, scan=scan)
+    return Llama(config, load, scan=scan, own_head=tensors.has_own_head())
 
 
 def random_model(
-    source: Source,
+    source: Source | Mapping[str, Any],
     *,
     seed: int = 0,
     dtype: DTypeLike | None = None,
@@ -59,7 +58,9 @@ def random_model(
     scan: bool | None = None,
 ) -> Llama:
     """Draw a model's weights on the device. Only the config is read, and it may be a dict."""
-    config, dtype = ModelConfig.from_hf(Checkpoint(source).config), _compute_dtype(dtype)
+    fields = source if isinstance(source, Mapping) else open_files(source).config
+    dtype = _compute_dtype(dtype)
+    config = ModelConfig.from_hf(fields, dtype.name)
 
     def load(weight: Weight) -> jax.Array:
         seeds = [zlib.crc32(f"{seed} {i} {weight.name}".encode()) for i in weight.layers or [-1]]
@@ -74,14 +75,16 @@ def random_model(
 
 
 def weight_version(model: Llama) -> str:
-    """A digest of the config and of every byte of the weights, as they are on the device."""
+    """A digest of the config and of every byte on the device that KV depends on."""
+    # Stored pages are filed under this digest, so a change to it or to the repr loses them all.
     digest = xxhash.xxh3_128(repr(model.config).encode())
-    for array in jax.tree.leaves(model):
+    head = None if model.config.tied_embeddings else model.head
+    for array in jax.tree.leaves([model.blocks, model.embedding, head, model.norm]):
         digest.update(f"{array.dtype}{array.shape}".encode())
         rows = max(1, _DIGEST_CHUNK_BYTES * len(array) // array.nbytes)
         for start in range(0, len(array), rows):
             digest.update(np.asarray(array[start : start + rows]).view(np.uint8).data)
-    return digest.hexdigest()
+    return kvjax.ModelDigest(digest.hexdigest())
 
 
 def _compute_dtype(dtype: DTypeLike | None) -> np.dtype:
@@ -117,50 +120,3 @@ def _drawer(shape: tuple[int, ...], dtype: np.dtype, sharding: NamedSharding | N
         return jax.vmap(one_layer)(seeds).reshape(shape)
 
     return jax.jit(draw, out_shardings=sharding)
-
-
-class _Safetensors:
-    """The tensors of one `model.safetensors`, or of the shards that its index lists."""
-
-    def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
-        self._name = checkpoint.name
-        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        mlp = dict.fromkeys(("gate_proj", "up_proj"), config.mlp_size)
-        self._fused = {
-            "qkv_proj": (config.num_kv_heads, {"q_proj": q, "k_proj": kv, "v_proj": kv}),
-            "gate_up_proj": (config.mlp_groups, mlp),
-        }
-        index = checkpoint.read_json("model.safetensors.index.json").get("weight_map")
-        names = set(map(str, index.values())) if isinstance(index, dict) else {"model.safetensors"}
-        self._files: dict[str, Any] = {}
-        for name in sorted(names):
-            if Path(name).name != name:
-                raise kvjax.ConfigError(f"The weight index names {name!r}, outside its folder.")
-            path = checkpoint.require(name)
-            try:
-                file = safetensors.safe_open(path, framework="numpy")
-            except (OSError, safetensors.SafetensorError) as error:
-                raise kvjax.ConfigError(f"Cannot read the weights in {path}: {error}.") from error
-            self._files.update(dict.fromkeys(file.keys(), file))
-
-    def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if (module := name.split(".")[-2]) in self._fused:
-            return self._join(name, module, shape)
-        if name not in self._files:
-            raise kvjax.ConfigError(f"The weights of {self._name} lack {name}.")
-        header = self._files[name].get_slice(name)
-        found, dtype = tuple(header.get_shape()), header.get_dtype()
-        if found != shape or dtype not in ("F32", "F16", "BF16"):
-            raise kvjax.ConfigError(
-                f"{name} is {dtype} {found}; the config calls for unquantised floats {shape}."
-            )
-        return self._files[name].get_tensor(name)
-
-    def _join(self, name: str, fused: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Read the parts of a fused weight, and deal their rows out to its groups."""
-        groups, parts = self._fused[fused]
-        pieces = [
-            self.read(name.replace(fused, part), (rows, *shape[1:])).reshape(groups, -1)
-            for part, rows in parts.items()
-        ]
-        return np.concatenate(pieces, axis=1).reshape(shape)

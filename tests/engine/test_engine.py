@@ -76,11 +76,29 @@ def test_stop_tokens_end_a_sample_wherever_they_fall(overlap, drafts):
 def test_forked_samples_equal_separate_requests(sampling, drafts, prompt):
     engine = make_engine(tiny_model(), num_draft_tokens=drafts)
     requests = run_audited(engine, [prompt], dataclasses.replace(sampling, n=6))
-    separate = [alone([prompt], dataclasses.replace(sampling, seed=5 + i))[0] for i in range(6)]
+    separate = [alone([prompt], dataclasses.replace(sampling, seed=r.seed))[0] for r in requests]
     assert_same_output(requests, separate)
     assert len({tuple(r.token_ids) for r in requests}) == (1 if sampling is GREEDY else 6)
     assert engine.stats.forks >= 3
     assert_idle(engine)
+
+
+def test_samples_of_different_seeds_are_independent():
+    engine, seeds = make_engine(tiny_model()), [0, 1, 2, 3, 2**32 - 1, 2**32, 2**32 + 1, 2**64 - 1]
+
+    def draw(seed, n):
+        sampling = Sampling(max_new_tokens=8, temperature=1.0, n=n, seed=seed)
+        return [tuple(request.token_ids) for request in engine.generate([[1, 2, 3]], sampling)]
+
+    groups = [draw(seed, 8) for seed in seeds]
+    assert len({sample for group in groups for sample in group}) == 64
+    # Shared noise would show as equal tokens at equal places, even after a different start.
+    samples = np.array(groups).reshape(64, 8)
+    agreement = (samples[:, None] == samples).mean(-1)[np.triu_indices(64, 1)]
+    assert agreement.mean() < 0.04
+    assert agreement.max() <= 0.5
+    assert draw(1, 3) == groups[1][:3]
+    assert draw(7, 1) == [(87, 19, 79, 16, 54, 40, 76, 34)]
 
 
 def test_forks_prefill_once_even_without_the_prefix_cache():
@@ -218,6 +236,9 @@ def test_parts_that_do_not_belong_together_are_refused():
         Engine(tiny_model(), engine.cache, make_engine(tiny_model(), page_size=8).manager)
     with pytest.raises(kvjax.InvalidArgumentError, match="of the old one"):
         engine.update_weights(deeper, "v2")
+    with pytest.raises(kvjax.InvalidArgumentError, match="version"):
+        engine.update_weights(tiny_model(seed=1), 2.5)
+    assert_same_output(engine.generate(PROMPTS[:1], GREEDY), expected(GREEDY)[:1])
 
 
 def test_sampling_follows_temperature_and_top_p():
@@ -226,7 +247,7 @@ def test_sampling_follows_temperature_and_top_p():
 
     def frequencies(temperature, top_p):
         bits = np.tile(np.float32([temperature, top_p]).view(np.uint32), (count, 1))
-        settings = np.column_stack([np.arange(count, dtype=np.uint32), bits])
+        settings = np.column_stack([*np.divmod(np.arange(count, dtype=np.uint32), 64), bits])
         zeros = np.zeros(count, np.int32)
         choice = runner.sample(logits, zeros[:, None], settings, zeros)
         np.testing.assert_allclose(np.exp(choice.logprobs[:, 0]), shares[choice.last], rtol=1e-5)

@@ -74,6 +74,7 @@ def test_mistral_runs_far_past_its_window_in_a_few_pages(drafts, tmp_path):
         YARN | {"original_max_position_embeddings": 32768},
         YARN | {"truncate": False, "beta_fast": 8.0, "beta_slow": 2.0, "attention_factor": 1.5},
         YARN | {"mscale": 1.0, "mscale_all_dim": 0.5},
+        YARN | {"factor": None, "beta_fast": 0},
     ],
 )
 def test_rope_scalings(scaling):

@@ -7,7 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import kvjax
-from kvjax.engine import Sampling, Tokenizer, checkpoint, load_model, random_model, weight_version
+from kvjax.engine import Sampling, Tokenizer, load_model, random_model, weight_version
+from kvjax.planning.limits import MAX_CONFIG_BYTES
 from tests.support.tiny_models import CONFIG, make_engine, save_checkpoint, tiny_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
@@ -67,6 +68,7 @@ def test_half_precision_stays_close_to_float32(folder, dtype):
         ({"model_type": "gpt2"}, "model types llama"),
         ({"hidden_act": "gelu"}, "SiLU"),
         ({"quantization_config": {"bits": 4}}, "unquantised"),
+        ({"is_causal": False}, "causal"),
         ({"vocab_size": None}, "vocab_size"),
         ({"intermediate_size": 2**40}, "intermediate_size"),
         ({"num_key_value_heads": 3}, "multiple|divi"),
@@ -89,16 +91,23 @@ def test_a_config_that_does_not_fit_is_refused(folder, changes, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("config.json", None, "no config.json"),
-        ("config.json", b"{", "not JSON"),
-        ("config.json", b"[" * 100_000, "not JSON"),
+        ("config.json", None, "Cannot read .*config.json"),
+        ("config.json", b"{", "not valid JSON"),
+        ("config.json", b"[" * 100_000, "nested"),
         ("config.json", b"[]", "JSON object"),
-        ("config.json", b"\xff", "Cannot read"),
-        ("config.json", b" " * (checkpoint.MAX_TEXT_BYTES + 1), "limit"),
+        ("config.json", b"\xff", "not valid JSON"),
+        ("config.json", b" " * (MAX_CONFIG_BYTES + 1), "larger than"),
         ("model.safetensors", None, "no model.safetensors"),
         ("model.safetensors", b"version https", "Cannot read the weights"),
         ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "outside its folder"),
         ("model.safetensors.index.json", b'{"weight_map": {"a": "b"}}', "no b"),
+        ("model.safetensors.index.json", b'{"weight_map": {"a": "/b"}}', "outside its folder"),
+        ("model.safetensors.index.json", b"{}", "no weight_map"),
+        ("adapter_config.json", b"{}", "PEFT adapter"),
+        ("tokenizer_config.json", b'{"eos_token": "\xe9"}', "Save it as UTF-8"),
+        ("tokenizer_config.json", b'{"eos_token": {}}', "settings.*content"),
+        ("tokenizer_config.json", b'{"added_tokens_decoder": 3}', "settings"),
+        ("special_tokens_map.json", b"version https://git-lfs", "Git LFS"),
         ("tokenizer.json", None, "no tokenizer.json"),
         ("tokenizer.json", b"{", "Cannot read"),
     ],
@@ -108,8 +117,16 @@ def test_a_damaged_folder_is_refused(folder, name, content, message):
     (folder / name).unlink(missing_ok=True)
     if content:
         (folder / name).write_bytes(content)
-    with pytest.raises(kvjax.ConfigError, match=message):
-        (Tokenizer if name == "tokenizer.json" else load_model)(folder)
+    if "index" in name:
+        (folder / "model.safetensors").unlink()
+    with pytest.raises(kvjax.KVJaxError, match=message):
+        (Tokenizer if "token" in name else load_model)(folder)
+
+
+def test_a_broken_link_is_not_taken_for_an_absent_file(folder):
+    (folder / "generation_config.json").symlink_to("../blobs/deleted")
+    with pytest.raises(kvjax.ConfigError, match=r"generation_config\.json is a link"):
+        Tokenizer(folder)
 
 
 def test_quantised_tensors_and_unknown_dtypes_are_refused(folder):
@@ -131,6 +148,26 @@ def test_tokenizer_adds_the_start_token_once_and_knows_every_stop_token(folder):
         tokenizer.encode("\udcff")
 
 
+def test_tokens_that_only_the_settings_list_are_added(folder):
+    added = {"1": {"content": "<s>", "special": True}, "96": {"content": "<tool>"}}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added, eos_token="<end>")
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.encode("w5<tool>w6<end>") == [1, 5, 96, 6, 97]
+    assert (tokenizer.decode([5, 96, 97]), tokenizer.stop_ids) == ("w5 <tool>", {97})
+
+
+@pytest.mark.parametrize("messages", [[], "w5", ["w5"], HELLO[0], None])
+def test_what_is_no_chat_is_refused(folder, messages):
+    with pytest.raises(kvjax.InvalidArgumentError, match="list of one or more messages"):
+        Tokenizer(folder).encode_chat(messages)
+
+
+def test_a_chat_is_refused_if_its_control_tokens_must_be_sanitized(folder):
+    edit_json(folder / "tokenizer_config.json", sanitize_control_tokens=True)
+    with pytest.raises(kvjax.UnsupportedError, match="sanitize_control_tokens"):
+        Tokenizer(folder).encode_chat(HELLO)
+
+
 def test_where_the_chat_template_comes_from(folder):
     named = [{"name": "tools", "template": "w8"}, {"name": "default", "template": "w9"}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
@@ -147,6 +184,7 @@ def test_where_the_chat_template_comes_from(folder):
         ("{{ raise_exception('No system role') }}", "No system role"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
+        ("{{ dict.clear(messages[0]) }}", "unsafe|no attribute"),
     ],
 )
 def test_a_chat_template_that_fails_says_why(folder, template, message):
