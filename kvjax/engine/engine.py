@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import math
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
+from typing import NoReturn
 
 import jax
 import numpy as np
@@ -181,6 +183,8 @@ class Engine:
         request, first = item.job.request, len(token_ids) - 1 - len(item.drafts)
         for count, draft in enumerate([*item.drafts, None]):
             token = token_ids[first + count]
+            if not math.isfinite(logprobs[first + count]):
+                self._refuse_logits(request)
             # In this order, an interrupt cannot leave a token without its log-probability.
             request.logprobs.append(logprobs[first + count])
             request.token_ids.append(token)
@@ -191,6 +195,16 @@ class Engine:
         self.stats.drafted_tokens += len(item.drafts)
         self.stats.accepted_tokens += count
         return count
+
+    def _refuse_logits(self, request: Request) -> NoReturn:
+        """Say why the logits are not finite. If the model is the cause, the request ends."""
+        self._runner.cache.check(self.manager)
+        request.finish_reason = "cancelled"
+        raise kvjax.KVJaxError(
+            f"The logits after {len(request.prompt_ids) + len(request.token_ids)} tokens of a "
+            "request are not finite, so it was cancelled. Check the weights for NaN; if the model "
+            "or its KV is in float16 or fp8, use a type with a wider range."
+        )
 
     def _make_room(self) -> None:
         running = self._scheduler.running

@@ -197,6 +197,7 @@ def test_a_lost_cache_leaves_the_tiers_right(expected, lose_next_cache, tmp_path
         requests = reader.generate(PROMPTS, SAMPLING)
         assert [request.cached_tokens for request in requests[::2]] == [8, 16]
         assert_same_output(requests, expected)
+        reader.tiers.flush(reader.cache)
 
 
 def test_reset_cancels_everything_and_empties_the_cache(expected):
@@ -226,3 +227,28 @@ def test_a_full_manager_keeps_the_callers_own_sequences():
         engine.generate(PROMPTS)
     assert not engine.busy
     assert {seq.status for seq in own} == {"running"}
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_cache_that_is_out_of_step_raises_once(expected, overlap):
+    engine, requests = under_way(make_engine(tiny_model(), overlap=overlap), 3)
+    engine.cache = kvjax.KVCache.create(engine.plan)
+    with pytest.raises(kvjax.OutOfStepError):
+        finish(engine)
+    finish(engine)
+    assert_same_output(requests, expected)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_logits_that_are_not_finite_end_only_their_request(expected, overlap):
+    used = {*PROMPTS[0], *PROMPTS[1], *(token for r in expected for token in r.token_ids)}
+    broken, token = jax.tree.map(lambda weight: weight, tiny_model()), max({*range(96)} - used)
+    broken.embedding.weight[...] = broken.embedding.weight[...].at[token].set(np.nan)
+    engine = make_engine(broken, overlap=overlap)
+    (victim,) = engine.submit([1, token, 2])
+    _, requests = under_way(engine, 0)
+    with pytest.raises(kvjax.KVJaxError, match=r"after 3 tokens .* not finite"):
+        finish(engine)
+    finish(engine)
+    assert (victim.finish_reason, victim.token_ids) == ("cancelled", [])
+    assert_same_output(requests, expected)

@@ -89,3 +89,4 @@ def test_storage_serves_another_engine_until_its_weights_change(tmp_path):
         requests = run_audited(reader, PROMPTS[:1], GREEDY)
         assert requests[0].cached_tokens == 0
         assert_same_output(requests, make_engine(new).generate(PROMPTS[:1], GREEDY))
+        reader.tiers.flush(reader.cache)
