@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kvjax.manager import lookahead
 from kvjax.manager.admission import marked
 from kvjax.manager.sequences import ENCODER_HELD, Identity, Moves, Sequence
 from kvjax.manager.settlement import columns_in_use
@@ -28,6 +29,7 @@ def fork(sharing: Sharing, parent: Sequence) -> Sequence:
     sharing.move_anchor(child, parent._anchor)
     child._has_old_kv = parent._has_old_kv
     child._uses, child._branch_at = parent._uses, parent._branch_at
+    child._shareable = parent._shareable
     child._prefill_end, child._next_checkpoint = parent._prefill_end, parent._next_checkpoint
     if sharing.pair_keys and table.computed[row] == len(tokens):
         # The last position's KV depends on a next token, which each fork chooses for itself.
@@ -41,7 +43,11 @@ def truncate(plan: Plan, sharing: Sharing, seq: Sequence, num_tokens: int) -> No
     if plan.pair_keys and max(seq.num_tokens, seq.num_computed) > num_tokens:
         num_valid -= 1  # The last position's KV was computed with the token that follows it.
     content = [item for item in seq._identity.content if item.start < num_tokens]
+    if plan.bidirectional_images:
+        content = lookahead.cut_images(content, num_tokens)
     identity = marked(plan, seq._identity, content)
+    if not plan.causal:
+        identity = identity._replace(spans=((0, min(identity.spans[0][1], num_tokens)),))
     _rewind(sharing, seq, min(seq.num_computed, num_valid), identity, num_tokens)
 
 
@@ -50,6 +56,7 @@ def _rewind(
 ) -> None:
     """Keep `num_tokens` ids and the KV of `num_computed`, or of fewer if the rest is gone."""
     table, row = sharing.table, seq._row
+    num_computed = lookahead.last_boundary(seq._identity.spans, num_computed)
     if num_computed < table.computed[row]:
         table.overlap.last_step[row] = 0
     if not _can_rewind(sharing, row, num_computed):

@@ -134,6 +134,8 @@ def accept(manager: "CacheManager", seq: Sequence) -> None:
             table.state[t][row] = pages[t][0]
     table.computed[row], table.reserved[row] = length, -(-length // table.page_size)
     table.synced[row] = 0
+    if not manager.plan.causal:  # The ids that were sampled since are no part of the prompt.
+        seq._identity = seq._identity._replace(spans=((0, min(seq._identity.spans[0][1], length)),))
     if seq._anchor is not None:
         state = Checkpoint(length, {t: int(table.state[t][row]) for t in table.stateful})
         sharing.after_commit(seq, [state])

@@ -55,6 +55,8 @@ class StepFields(NamedTuple):
     """[B] if the model has an encoder: its output's length."""
     encoder_writes: Any
     """[B] likewise: 1 where this step must store the encoder's keys and values."""
+    span_ends: Any
+    """[T] in an image bucket: where in its sequence each token's image ends; otherwise 0."""
     stamp: Any
     """[5]: the step's `order.Stamp`."""
 
@@ -109,9 +111,10 @@ def field_map(bucket: Bucket) -> FieldMap:
         state_slots=(bucket.num_states, 2, seqs),
         draft_lens=(seqs if drafts else 0,),
         draft_slots=(bucket.num_states, seqs, drafts),
-        draft_parents=(seqs, drafts if bucket.kind == "tree" else 0),
+        draft_parents=(seqs, drafts if bucket.has_trees else 0),
         encoder_lens=(seqs if bucket.has_encoder else 0,),
         encoder_writes=(seqs if bucket.has_encoder else 0,),
+        span_ends=(bucket.num_tokens if bucket.kind == "image" else 0,),
         stamp=(len(Stamp._fields),),
     )
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()

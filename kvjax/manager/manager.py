@@ -17,7 +17,7 @@ from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.order import StepLog
 from kvjax.manager.packing import BucketIndex, pack
 from kvjax.manager.reservation import Reservation
-from kvjax.manager.sequences import ONE, Sequence, SequenceTable, as_list, check_distinct
+from kvjax.manager.sequences import NEVER, ONE, Sequence, SequenceTable, as_list, check_distinct
 from kvjax.manager.settlement import settle
 from kvjax.manager.sharing import Sharing
 from kvjax.manager.shortcuts import Shortcuts
@@ -67,7 +67,12 @@ class CacheManager:
             raise InvalidArgumentError(f"Expected a Plan from kvjax.plan, not {type(plan)}.")
         interval = check_int("checkpoint_interval", checkpoint_interval, 1)
         encode_label(weight_version, "weight_version")
-        reuse = plan.reuse if reuse is None else bool(reuse)
+        if reuse and not plan.causal:
+            raise InvalidArgumentError(
+                "This model's prompts attend to later tokens, so no prefix of one can be reused. "
+                "Leave out reuse=True."
+            )
+        reuse = plan.reuse and plan.causal if reuse is None else bool(reuse)
         ledgers = [PageLedger(arena.name, arena.num_pages) for arena in plan.arenas]
         tracks = tuple(
             Track(group.name, group.retention, ledgers[group.arena], plan.page_size)
@@ -87,6 +92,9 @@ class CacheManager:
         self._buckets = BucketIndex(plan)
         self._counters = Counters()
         is_dense = [track.retention.kind for track in tracks] == ["full"]
+        is_dense &= (
+            plan.causal and not plan.bidirectional_images and self._sharing.rope_len == NEVER
+        )
         self._shortcuts = Shortcuts(self._sharing, self._buckets) if is_dense else None
         self._guard = Guard()
 
@@ -182,7 +190,17 @@ class CacheManager:
         table, ids = self._table, as_int32(token_ids, "Token ids")
         start = self._check_room(seq, len(ids))
         end = start + len(ids)
-        seq._identity = self._admission.with_content(seq._identity, content, start, end)
+        identity = self._admission.with_content(seq._identity, content, start, end)
+        is_unstarted = (
+            seq._row >= 0 and seq.num_computed == seq.num_cached and not self._open.find(seq)
+        )
+        if not self._plan.causal and is_unstarted and not seq.num_computed:
+            identity = (
+                self._admission.with_prompt(identity, end)
+                if identity.spans == ((0, start),)
+                else identity
+            )
+        seq._identity = identity
         if seq._row < 0:
             seq._tokens = np.concatenate([seq._tokens, ids])
             return
@@ -190,6 +208,8 @@ class CacheManager:
         table.tokens[seq._row, start:end] = ids
         table.known[seq._row] = end
         if end - seq.num_computed > 1:
+            if end > self._sharing.rope_len and is_unstarted and seq._anchor is not None:
+                self._sharing.rematch(seq)  # Its hit was rotated for a shorter sequence.
             self._sharing.expect_prefill(seq)
 
     def _check_room(self, seq: Sequence, count: int) -> int:
@@ -272,6 +292,9 @@ class CacheManager:
 
         That is all it has left, except that with recurrent layers a chunk stops on a page boundary
         or where the prompt left a known prefix, since only a step's last state can be kept.
+
+        Tokens that attend to each other both ways, such as an image's, are never split: a chunk
+        stops before them, or if it starts with them takes them all, even beyond `budget`.
         """
         self._table.check_running(seq)
         return self._sharing.chunk_len(seq, check_int("budget", budget, 1))
@@ -308,6 +331,8 @@ class CacheManager:
         with self._open.replacing(members) if self._open.steps else _NOTHING_TO_REPLACE:
             was_in_previous = self._open.check_ids(work)
             reservation = Reservation.take(self._plan, table, self._tree, work)
+        if self._sharing.rope_len != NEVER:
+            self._sharing.note_lengths(members, work.starts, work.ends)
         may_share = self._buckets.has_shared_decode and work.num_tokens == len(members.seqs)
         shared_len = self._sharing.shared_len(members) if may_share else 0
         inputs, needs = pack(reservation, self._buckets, shared_len, was_in_previous)

@@ -58,6 +58,7 @@ class Fault(enum.IntEnum):
     OUT_OF_ORDER = 3
     SKIPPED = 4
     STATE_TWICE = 5
+    NEW_SCALES = 6
 
 
 _CAUSES = {
@@ -79,6 +80,7 @@ _CAUSES = {
         "a step advanced recurrent state twice. Either it ran twice, or it ran and was then "
         "cancelled or prepared again. Run such a step once, and commit it"
     ),
+    Fault.NEW_SCALES: "its fp8 scales were changed under stored rows",
 }
 
 

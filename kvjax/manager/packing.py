@@ -32,6 +32,7 @@ _SERVED_BY: dict[BucketKind, tuple[BucketKind, ...]] = {
     "extend": ("extend", "wide", "tree"),
     "wide": ("wide", "tree"),
     "tree": ("tree",),
+    "image": ("image",),
 }
 _MAX_PADDING = 16
 """A step leaves its kind of bucket rather than pad to more than this many times its tokens."""
@@ -75,7 +76,9 @@ def pack(
     changes = _table_changes(reservation)
     moves = _slot_moves(table, rows) if table.moves else {}
     kind: BucketKind = "extend"
-    if work.drafts is not None and work.drafts.is_tree:
+    if work.span_ends is not None:
+        kind = "image"
+    elif work.drafts is not None and work.drafts.is_tree:
         kind = "tree"
     elif moves or reservation.copies:
         kind = "wide"
@@ -102,7 +105,9 @@ def pack(
             offset = at.entries + g * bucket.num_entries
             packed[offset : offset + spans.total] = table.pages[table.tables[g]][spans.index]
     inputs = StepInputs(packed, bucket)
-    if kind == "wide" or work.drafts is not None or reservation.states or table.encoders:
+    if work.span_ends is not None:
+        packed[at.span_ends : at.span_ends + work.num_tokens] = work.span_ends
+    if kind in ("wide", "image") or work.drafts is not None or reservation.states or table.encoders:
         _pack_extras(inputs.unpack(), reservation, moves)
     packed.setflags(write=False)
     return inputs, needs

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvjax.errors import SequenceError, TooManySequencesError
+from kvjax.manager.lookahead import Span
 from kvjax.manager.order import StepLog
 from kvjax.manager.overlap import Overlap
 from kvjax.manager.spans import Spans
@@ -27,6 +28,8 @@ class Identity(NamedTuple):
     marks: dict[int, bytes]
     encoder_len: int
     priority: int
+    spans: tuple[Span, ...] = ()
+    """The tokens that attend both ways: each image, or a prompt that is not causal."""
 
 
 class Checkpoint(NamedTuple):
@@ -60,6 +63,7 @@ class Sequence:
         "_prefill_end",
         "_released",
         "_row",
+        "_shareable",
         "_table",
         "_tokens",
         "_uses",
@@ -78,6 +82,7 @@ class Sequence:
         self._anchor: Node | None = None
         self._checkpoint: Checkpoint | None = None
         self._limited_by: str | None = None
+        self._shareable = NEVER  # KV past this many tokens has a rope that others would not.
         self._uses: float = 0
         self._num_cached = self._num_matched = 0
         self._prefill_end = self._branch_at = self._next_checkpoint = 0

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvjax.manager.lookahead import chunk_end, last_boundary
 from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.sequences import (
     ENCODER_HELD,
@@ -43,6 +44,10 @@ class Sharing:
     ) -> None:
         self.table, self.tree, self.steps, self.reuse = table, tree, steps, reuse
         self.page_size, self.pair_keys = plan.page_size, plan.pair_keys
+        rope_len = plan.fixed_rope_len or NEVER
+        self.rope_len = rope_len if rope_len < plan.context_len else NEVER
+        """A sequence longer than this rotates its keys as no shorter one does."""
+        self.is_causal = plan.causal
         self.interval = -(-interval // plan.page_size) * plan.page_size
         # Going on from a published state takes a second slot.
         self.can_checkpoint = bool(table.stateful) and all(
@@ -63,6 +68,8 @@ class Sharing:
         table = self.table
         computed, keyed = table.computed.item(row), table.known.item(row) - self.pair_keys
         length = computed if computed < keyed else keyed
+        if self.rope_len != NEVER and (seq := table.seqs[row]) is not None:
+            length = min(length, seq._shareable)
         return min(length, int(table.moves[row].targets[0])) if row in table.moves else length
 
     # Reuse.
@@ -76,7 +83,8 @@ class Sharing:
             self.table.publish_at[row] = NEVER
             return
         num_tokens, identity = self.table.known.item(row), seq._identity
-        key = self.key(seq, 0, (num_tokens - 1) // self.page_size)
+        seq._shareable = NEVER if num_tokens <= self.rope_len else 0
+        key = self.key(seq, 0, (num_tokens - 1) // self.page_size if seq._shareable else 0)
         root = tree.root(identity.namespace)
         path = [root, *tree.walk(root, key)]
         while path[-1].pins and path[-1].end < key.end and self._catch_up(path[-1], key):
@@ -89,7 +97,7 @@ class Sharing:
                 node.last_used, node.uses = tree.clock, node.uses + 1
                 if node.priority < identity.priority:
                     node.priority = identity.priority
-        anchor = self._choose_anchor(seq, matched) if tree.lanes else matched
+        anchor = self._choose_anchor(seq, matched) if tree.lanes or identity.spans else matched
         tree.pin(anchor)
         if anchor is not matched:
             tree.settle(matched)
@@ -98,7 +106,7 @@ class Sharing:
         seq._num_cached = anchor.end * self.page_size
         seq._num_matched = matched.end * self.page_size
         self.expect_prefill(seq)
-        if is_new_use and self.tiers is not None:
+        if is_new_use and self.tiers is not None and seq._shareable:
             self.tiers.attached(seq)
 
     def _catch_up(self, node: Node, key: PrefixKey) -> bool:
@@ -122,7 +130,10 @@ class Sharing:
         """Fall back to where windows and states allow, and note what the match says of them."""
         tree = self.tree
         end, culprit = reusable_end(tree, matched)
-        anchor = tree.node_ending_at(matched, end)
+        anchor, size = tree.node_ending_at(matched, end), self.page_size
+        while (whole := last_boundary(seq._identity.spans, end * size, size) // size) < end:
+            end, _ = reusable_end(tree, tree.node_ending_at(anchor, whole))
+            anchor = tree.node_ending_at(anchor, end)
         if culprit is not None:
             seq._limited_by = tree.tracks[culprit].name
         if matched.children:
@@ -162,7 +173,20 @@ class Sharing:
     def _next_checkpoint(self, length: int) -> int:
         return (length // self.interval + 1) * self.interval if self.can_checkpoint else NEVER
 
+    def note_lengths(self, members: Members, starts: np.ndarray, ends: np.ndarray) -> None:
+        """Stop sharing what a step computes for sequences that have outgrown `rope_len`."""
+        is_long = np.maximum(ends, self.table.known[members.rows]) > self.rope_len
+        for i in np.flatnonzero(is_long).tolist():
+            members.seqs[i]._shareable = min(members.seqs[i]._shareable, starts.item(i))
+
     def chunk_len(self, seq: Sequence, budget: int) -> int:
+        start, spans = seq.num_computed, seq._identity.spans
+        if not self.is_causal:
+            # With causal=False, a step of several later tokens would let them see each other.
+            return max(spans[0][1] - start, 1)
+        return chunk_end(spans, start, start + self._state_chunk_len(seq, budget)) - start
+
+    def _state_chunk_len(self, seq: Sequence, budget: int) -> int:
         start, known = seq.num_computed, seq.num_tokens
         end = min(start + budget, max(known, start + 1))
         if seq._anchor is None or not self.can_checkpoint or end > seq._prefill_end:

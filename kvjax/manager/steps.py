@@ -122,6 +122,12 @@ class Step:
             positions[index[used]] = (work.bases[:, None] - 1 + depths[:, 1:])[used]
         return positions
 
+    @property
+    def span_ends(self) -> np.ndarray:
+        """For each token of an image that attends both ways, where that image ends; otherwise 0."""
+        ends = self._reservation.work.span_ends
+        return np.zeros(self.num_tokens, np.int32) if ends is None else ends.copy()
+
     def slots(self, group: int | str = 0) -> np.ndarray:
         """Where each token's KV goes in a paged group: `page * page_size + offset`."""
         table, work = self._table, self._reservation.work

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.manager import lookahead
 from kvjax.manager.sequences import Members, SequenceTable
 from kvjax.manager.spans import Spans
 from kvjax.planning.limits import check_int
@@ -36,6 +37,8 @@ class Work(NamedTuple):
     ends: np.ndarray
     num_tokens: int
     drafts: Drafts | None
+    span_ends: np.ndarray | None = None
+    """By token, if the step has an image that attends both ways."""
 
 
 def check_work(
@@ -75,8 +78,29 @@ def check_work(
             f"{seqs[ends.argmax()]} would grow to {longest} tokens, "
             f"past context_len={plan.context_len}."
         )
+    span_ends = None
+    if plan.bidirectional_images or not plan.causal:
+        span_ends = _check_spans(plan, table, Work(members, starts, bases, ends, total, checked))
     table.grow(longest + 1)
-    return Work(members, starts, bases, ends, total, checked)
+    return Work(members, starts, bases, ends, total, checked, span_ends)
+
+
+def _check_spans(plan: Plan, table: SequenceTable, work: Work) -> np.ndarray | None:
+    """Refuse a step that would split a span. Returns `Work.span_ends`."""
+    (seqs, rows), found = work.members, None
+    offsets = np.cumulative_sum(work.ends - work.starts, include_initial=True)
+    for i in np.flatnonzero(work.starts < table.known[rows] - plan.causal).tolist():
+        spans, start, end = seqs[i]._identity.spans, work.starts.item(i), work.ends.item(i)
+        lookahead.check_chunk(seqs[i], spans, work.bases.item(i))
+        if not plan.causal and start < spans[0][1] < end:
+            raise InvalidArgumentError(
+                f"The prompt of {seqs[i]} would attend to the tokens after it. Run its "
+                f"{spans[0][1]} tokens alone, as chunk_len() says."
+            )
+        if plan.causal and spans and (ends := lookahead.span_ends(spans, start, end)).any():
+            found = np.zeros(work.num_tokens, np.int32) if found is None else found
+            found[offsets[i] : offsets[i + 1]] = ends
+    return found
 
 
 def check_accepted(work: Work, accepted: PerSequence | None) -> Accepted | None:

@@ -11,9 +11,10 @@ import importlib.util
 import logging
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NoReturn, get_args
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Jaxpr, subjaxprs
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
@@ -56,6 +57,28 @@ def _missing_hardware(backend: str) -> str | None:
 @functools.cache
 def _warn_once(op: str, reason: str) -> None:
     _log.warning("%s runs through XLA, which is slower: %s.", op, reason)
+
+
+@jax.custom_jvp
+def _identity(x: Any) -> Any:
+    return x
+
+
+@_identity.defjvp
+def _refuse_derivative(primals: Any, tangents: Any) -> NoReturn:
+    raise UnsupportedError(
+        "The cache has no derivatives: it stores bits, and what earlier steps wrote has no "
+        "history. Train without it, or apply jax.lax.stop_gradient to the arrays that go in."
+    )
+
+
+def no_derivative(tree: Any) -> Any:
+    """The same arrays, which raise if differentiated. Through a cast to bits JAX would give 0."""
+    return jax.tree.map(lambda x: _identity(x) if _may_have_derivative(x) else x, tree)
+
+
+def _may_have_derivative(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.floating)
 
 
 class Op:
@@ -107,6 +130,7 @@ class Op:
         kernel = getattr(self._module(backend), self._name)
 
         def call(*args: Any) -> Any:
+            args = no_derivative(args)
             return kernel(*args) if backend == "xla" else kernel(*args, interpret=interpret)
 
         call.__name__ = f"{_TRACE_PREFIX}{self._name}__{backend}"

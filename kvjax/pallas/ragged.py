@@ -33,6 +33,8 @@ class RaggedBatch:
     """[T, M]: whether a query may see each of its sequence's last `M` keys, on top of causality."""
     q_positions: Array | None = None
     """[T]: with `tree_mask`, the position by depth, which windows and chunks go by."""
+    span_ends: Array | None = None
+    """[T]: a query also sees its sequence's keys below this index, as inside an image; else 0."""
 
     @property
     def query_lens(self) -> Array:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-BucketKind = Literal["decode", "shared_decode", "extend", "wide", "tree"]
+BucketKind = Literal["decode", "shared_decode", "extend", "wide", "tree", "image"]
 
 MIN_SHARED_SEQS = 8
 """Below this many sequences, reading a shared prefix once saves less than merging costs."""
@@ -25,6 +25,7 @@ class Bucket:
         extend: any mix of prefill, decode and chains of drafts.
         wide: an extend step that also copies pages, or has unusually many table changes.
         tree: a wide step that verifies trees of drafts.
+        image: a wide or tree step with an image, in which tokens attend both ways.
     """
 
     kind: BucketKind
@@ -48,6 +49,10 @@ class Bucket:
         return self.kind in ("decode", "shared_decode")
 
     @property
+    def has_trees(self) -> bool:
+        return self.kind in ("tree", "image") and self.num_drafts > 1
+
+    @property
     def max_query_len(self) -> int:
         return 1 if self.is_decode else self.num_tokens
 
@@ -65,6 +70,7 @@ class StepLimits:
     num_draft_tokens: int
     has_encoder: bool
     shared_prefix: bool
+    has_images: bool = False
     owner: tuple[int, ...] = ()
 
 
@@ -82,6 +88,8 @@ def list_buckets(limits: StepLimits) -> tuple[Bucket, ...]:
         verify = min(limits.max_tokens, max_seqs * (limits.num_draft_tokens + 1))
         sizes = sorted({*_ladder(16, verify, 2), *_ladder(verify, limits.max_tokens, 8)})
         buckets += _wide_buckets(limits, "tree", sizes)
+    if limits.has_images:
+        buckets += _wide_buckets(limits, "image", _ladder(256, limits.max_tokens, 2))
     return tuple(buckets)
 
 
@@ -110,7 +118,7 @@ def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int) -> Bucket:
         has_encoder=limits.has_encoder,
         owner=limits.owner,
     )
-    if kind not in ("wide", "tree"):
+    if kind not in ("wide", "tree", "image"):
         return bucket
     # Only a tree's accepted path moves, and its sources and targets can span several shared pages.
     max_moved = max(limits.num_draft_tokens - 1, 0)

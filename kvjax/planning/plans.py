@@ -120,6 +120,11 @@ class Plan:
         """What each layer is, by layer id as in `routes`."""
         return tuple(layer for spec in self.specs for layer in spec.layers)
 
+    @functools.cached_property
+    def bidirectional_images(self) -> bool:
+        """Whether `LayerSpec.bidirectional_images` holds for any layer."""
+        return any(layer.bidirectional_images for layer in self.layers)
+
     @property
     def causal(self) -> bool:
         """Whether `ModelSpec.causal` holds for the target and the draft."""
@@ -182,6 +187,7 @@ class Plan:
             num_draft_tokens=self.num_draft_tokens,
             has_encoder="encoder" in kinds,
             shared_prefix=self.platform == "gpu" and "full" in kinds,
+            has_images=self.bidirectional_images,
             owner=(self._fingerprint(),),
         )
         return list_buckets(limits)

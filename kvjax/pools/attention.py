@@ -15,7 +15,7 @@ from kvjax.planning.limits import check_int
 from kvjax.pools.base import Kernels
 from kvjax.pools.batch import Batch
 from kvjax.pools.cache import KVCache
-from kvjax.pools.checks import check_type
+from kvjax.pools.checks import check_type, is_traced
 from kvjax.pools.layer_io import Site
 from kvjax.pools.mha import DoubleSparseTokenToKVPool
 from kvjax.pools.mla import NSATokenToKVPool
@@ -41,13 +41,15 @@ def attend(
 ) -> Array:
     """Attend `q [T, Hq, D]` to what each token's sequence has stored, giving `[T, Hq, Dv]`.
 
-    Write the step's own tokens first. The layer's window or chunk, fp8 scales and any tree of
-    drafts are applied for you. Padding rows may hold anything and give zeros. For MLA, `q` is the
-    absorbed query `[T, Hq, R + Q]` and the result is `[T, Hq, R]`.
+    Write the step's own tokens first. The layer's window or chunk, fp8 scales, images that
+    attend both ways and any tree of drafts are applied for you. Padding rows may hold anything and
+    give zeros. For MLA, `q` is the absorbed query `[T, Hq, R + Q]` and the result is `[T, Hq, R]`.
 
     Args:
-        scale: multiplies the scores. By default `D ** -0.5`; MLA models must give theirs.
-        causal: False lets each token see all of its sequence so far.
+        scale: multiplies the scores. By default the layer's `softmax_scale`, or else `D ** -0.5`.
+            MLA has no such fallback, since its rows are wider than the model's heads.
+        causal: False lets each token see all of its sequence so far. A prefix then depends on
+            what follows it, so the spec must have `causal=False`, or the plan `reuse=False`.
         window: keys that a token sees, its own included, if fewer than the layer keeps.
         soft_cap: scores become `soft_cap * tanh(scores / soft_cap)`.
         sinks: `[Hq]` logits that join the softmax and have no value.
@@ -59,7 +61,12 @@ def attend(
     """
     site = _site(cache, "cross_attention" if cross else "attention", layer, batch, group, backend)
     queries = _as_heads(site, "q", q)
+    if scale is None and not cross:
+        scale = _layer_setting(site, "softmax_scale")
     options = _visibility(site, causal, window) | {"scale": scale, "soft_cap": soft_cap}
+    if not (causal or cross):
+        _check_nothing_is_shared(site)
+    sees_images = causal and not cross and attends_within_images(site)
     if sinks is not None:
         sinks = as_floats("sinks", sinks, queries.shape[1:2])
     by_head = np.ndim(selected) == 3 if selected is not None else False
@@ -68,7 +75,7 @@ def attend(
         selected = as_indices("selected", selected, shape)
 
     def local(site: Site, q: Array, sinks: Array | None, selected: Array | None) -> Array:
-        index, ragged = site.place.index, ragged_batch(site, causal and not cross)
+        index, ragged = site.place.index, ragged_batch(site, causal and not cross, sees_images)
         q = site.nan_if_out_of_step(q)
         return site.pool.attend(q, index, ragged, sinks=sinks, selected=selected, **options)
 
@@ -112,14 +119,43 @@ def select_tokens(
             f"{site.pool.layout.format}."
         )
 
+    sees_images = attends_within_images(site)
+
     def local(site: Site, q: Array, extra: dict[str, Array]) -> Array:
-        ragged = ragged_batch(site, True)
+        ragged = ragged_batch(site, True, sees_images)
         return site.pool.select_tokens(q, site.place.index, ragged, **extra, **options)
 
     return site.run(local, (queries, extra), (split, split), split)
 
 
-def ragged_batch(site: Site, causal: bool) -> RaggedBatch:
+def attends_within_images(site: Site) -> bool:
+    """Whether the step has an image, and the layer attends both ways inside it."""
+    return site.batch.span_ends is not None and _layer_setting(site, "bidirectional_images")
+
+
+def _layer_setting(site: Site, name: str) -> Any:
+    """A field of the layer's `LayerSpec`. A traced layer's must be that of its whole group."""
+    plan, place, layers = site.plan, site.place, [site.place.layer]
+    if is_traced(place.index):
+        routes = enumerate(each.attention for each in plan.routes)
+        layers = [i for i, at in routes if at and (at.group, at.pool) == (place.group, place.pool)]
+    values = {getattr(plan.layers[layer], name) for layer in layers}
+    if len(values) > 1:
+        raise InvalidArgumentError(
+            f"The layers {layers} differ in {name}, so attend needs the layer as a Python int."
+        )
+    return values.pop()
+
+
+def _check_nothing_is_shared(site: Site) -> None:
+    if site.plan.causal and site.plan.reuse and not site.batch.bucket.is_decode:
+        raise InvalidArgumentError(
+            "With causal=False a prefix depends on the tokens after it, and this plan reuses "
+            "prefixes. Give the ModelSpec causal=False, which also keeps prompts in one step."
+        )
+
+
+def ragged_batch(site: Site, causal: bool, sees_images: bool) -> RaggedBatch:
     """One device's batch as the kernels take it."""
     batch, kind = site.batch, site.plan.groups[site.place.group].retention.kind
     assert site.table is not None
@@ -136,6 +172,7 @@ def ragged_batch(site: Site, causal: bool) -> RaggedBatch:
         shared_len=batch.counts[2] if is_shared else None,
         tree_mask=batch.tree_mask if is_tree else None,
         q_positions=batch.positions if is_tree else None,
+        span_ends=batch.span_ends if sees_images else None,
     )
 
 

@@ -54,6 +54,8 @@ class Batch:
     """[B] if the model has an encoder."""
     encoder_writes: jax.Array | None
     """[B] likewise: whether this step must store the sequence's encoder keys and values."""
+    span_ends: jax.Array | None
+    """[T] in an image bucket: where in its sequence each token's image ends; otherwise 0."""
     counts: jax.Array
     stamp: jax.Array
     bucket: Bucket = dataclasses.field(metadata=STATIC)

@@ -60,7 +60,7 @@ def _batch(plan: Plan, tables: Tables, fields: StepFields, bucket: Bucket) -> Ba
         indices = (fields.seq_lens - fields.query_lens)[seq] + offset
     seq, indices = jnp.where(real, seq, -1), jnp.where(real, indices, 0)
     positions, tree_mask = indices, None
-    if bucket.kind == "tree":
+    if bucket.has_trees:
         positions, tree_mask = draft_ancestry(fields, seq, indices)
 
     def token_slots(table: ReqToTokenPool) -> Array:
@@ -89,6 +89,7 @@ def _batch(plan: Plan, tables: Tables, fields: StepFields, bucket: Bucket) -> Ba
         tree_mask=tree_mask,
         encoder_lens=fields.encoder_lens if bucket.has_encoder else None,
         encoder_writes=fields.encoder_writes > 0 if bucket.has_encoder else None,
+        span_ends=fields.span_ends if bucket.kind == "image" else None,
         counts=fields.counts,
         stamp=fields.stamp,
         bucket=bucket,

@@ -1,5 +1,6 @@
 """The device half of a plan: all pools and request tables, as one pytree."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.inputs import StepInputs, field_map
 from kvjax.manager.manager import CacheManager
-from kvjax.manager.order import check_record
+from kvjax.manager.order import Fault, check_record
 from kvjax.pallas import Backend
 from kvjax.pallas.checks import as_indices
 from kvjax.planning.buckets import Bucket, record_size
@@ -234,9 +235,10 @@ class KVCache:
         return self._with_pool(site, layer_io.write_state(site, state, drafts))
 
     def with_scales(self, k_scale: ArrayLike, v_scale: ArrayLike | None = None) -> Self:
-        """Set the fp8 scales, one number or one for each layer id. Call it before any step.
+        """Set the fp8 scales, one number or one for each layer id.
 
-        Writes divide by them and attention multiplies. `v_scale` defaults to `k_scale`.
+        Writes divide by them and attention multiplies. `v_scale` defaults to `k_scale`. Once a
+        layer holds rows, changing its scales raises; under `jit`, it puts the cache out of step.
         """
         check_alive("cache", self)
         pools = {i: p for i, p in enumerate(self.pools) if p.scales is not None}
@@ -252,7 +254,12 @@ class KVCache:
             scales = by_layer[_layers_by_scale_row(self.plan, index)]
             is_latent = isinstance(pool.layout.format, MLA)
             new_pools[index] = pool.with_scales(scales[:, 0], None if is_latent else scales[:, 1])
-        return dataclasses.replace(self, pools=tuple(new_pools))
+        record, scaled = self.record, [new_pools[index].scales for index in pools]
+        if any(map(is_traced, scaled)):
+            is_refused = jnp.stack([jnp.isnan(each).any() for each in scaled]).any()
+            size = record_size(self.plan.platform)
+            record = records.with_fault(record, size, Fault.NEW_SCALES, is_refused)
+        return dataclasses.replace(self, pools=tuple(new_pools), record=record)
 
     def with_buffers(self, pool: int, buffers: Sequence[Array]) -> Self:
         """This cache with other arrays, of the same shapes and types, for `pools[pool]`."""
@@ -274,7 +281,10 @@ class KVCache:
             raise InvalidArgumentError("release frees real memory, so call it outside jit.")
         for leaf in leaves:
             if not leaf.is_deleted():
-                leaf.block_until_ready().delete()
+                # A step that failed, or a donated shard, must not keep the rest from being freed.
+                with contextlib.suppress(RuntimeError):
+                    leaf.block_until_ready()
+                leaf.delete()
 
     def _splits(self) -> Any:
         tables: Any = jax.tree.map(lambda _: PER_REPLICA, self.tables)

@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.pallas.backends import no_derivative
 from kvjax.pallas.checks import as_floats, as_indices
 from kvjax.planning.layers import RecurrentState, StateTensor
 from kvjax.planning.limits import check_int
@@ -92,7 +93,8 @@ class MambaPool(Pool):
         ids = self._as_slots("indices", indices, (None,) * np.ndim(indices))
         ids = self._as_targets("indices", ids - (ids == 0), ids.shape)
         slots, buffers = self._in_layer(index, ids).reshape(-1), self.buffers
-        named = zip(self.layout.buffers, self._tensors, self._unpack(state), strict=True)
+        tensors = no_derivative(self._unpack(state))
+        named = zip(self.layout.buffers, self._tensors, tensors, strict=True)
         with jax.named_scope("kvjax.write_state"):
             for which, (buffer, tensor, given) in enumerate(named):
                 data = jnp.asarray(as_floats(buffer.name, given, (*ids.shape, *tensor.shape)))

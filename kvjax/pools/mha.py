@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from kvjax.pallas import RaggedBatch
 from kvjax.pallas.attention import check_queries
+from kvjax.pallas.backends import no_derivative
 from kvjax.pallas.checks import as_floats
 from kvjax.planning.layers import MHA
 from kvjax.planning.limits import check_int
@@ -87,7 +88,7 @@ class DoubleSparseTokenToKVPool(TokenPool):
         """Store keys, values and `cache_label [T, H, C]`. In fp8, labels use the keys' scale."""
         index, slots = self._index(layer_id), self._as_targets("loc", loc)
         shape = (len(slots), self._format.num_kv_heads, self._format.heavy_channel_num)
-        label = jnp.asarray(as_floats("label", cache_label, shape))
+        label = jnp.asarray(no_derivative(as_floats("label", cache_label, shape)))
         label = rows.encode_label(self.layout, label, self._scales(index)[0])
         return self._store(index, slots, cache_k, cache_v, {"label": label})
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.pallas import RaggedBatch
 from kvjax.pallas.attention import check_queries
+from kvjax.pallas.backends import no_derivative
 from kvjax.pallas.checks import as_floats, as_indices
 from kvjax.planning.layers import MLA
 from kvjax.planning.limits import check_int
@@ -110,7 +111,8 @@ class NSATokenToKVPool(LatentPool):
         """Store `index_key [T, I]`, quantising it if the pool keeps index keys in fp8."""
         slots = self._in_layer(self._index(layer_id), self._as_targets("loc", loc))
         key = as_floats("index_key", index_key, (len(slots), self._format.index_head_dim))
-        return self._put(slots, {"index": rows.encode_index_key(self.layout, jnp.asarray(key))})
+        key = jnp.asarray(no_derivative(key))
+        return self._put(slots, {"index": rows.encode_index_key(self.layout, key)})
 
     def set_index_k_scale_buffer(
         self, layer_id: ArrayLike, loc: ArrayLike, index_k: ArrayLike, index_k_scale: ArrayLike

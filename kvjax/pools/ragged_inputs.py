@@ -11,6 +11,7 @@ from kvjax.errors import UnsupportedError
 from kvjax.pallas.padding import LANES
 from kvjax.planning.layers import MHA
 from kvjax.pools import storage
+from kvjax.pools.attention import attends_within_images
 from kvjax.pools.batch import Batch
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_type
@@ -73,4 +74,6 @@ def _obstacle(site: Site) -> str | None:
         )
     if site.plan.groups[site.place.group].retention.kind == "chunked":
         return "it has no chunked attention"
+    if attends_within_images(site):
+        return "it cannot attend both ways inside an image"
     return None if site.batch.tree_mask is None else "it has no tree masks"

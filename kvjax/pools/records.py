@@ -27,6 +27,12 @@ def nan_if_out_of_step(record: Array, stamp: Array, x: Array) -> Array:
     return jnp.where(order.has_begun(Record(*record[:_NUM_FIELDS]), Stamp(*stamp)), x, jnp.nan)
 
 
+def with_fault(record: Array, size: int, fault: order.Fault, condition: Array) -> Array:
+    """Give this fault to each replica that has none, if `condition` holds."""
+    is_fault = np.arange(len(record)) % size == Record._fields.index("fault")
+    return jnp.where(is_fault & condition & (record == 0), int(fault), record)
+
+
 def replicas(record: Array) -> dict[jax.Device, int]:
     """The data-parallel replica of each of this process's devices."""
     size = record.sharding.shard_shape(record.shape)[0]

@@ -18,7 +18,8 @@ from kvjax.pallas.ragged import AttentionOptions
 from kvjax.planning.limits import check_int
 from kvjax.pools import decoded, rows, storage
 from kvjax.pools.base import Pool
-from kvjax.pools.checks import is_traced
+from kvjax.pools.checks import check_alive, is_traced
+from kvjax.pools.scales import refuse_change
 
 
 class TokenPool(Pool):
@@ -29,8 +30,9 @@ class TokenPool(Pool):
     """
 
     def with_scales(self, k_scale: ArrayLike, v_scale: ArrayLike | None = None) -> Self:
-        """Set an fp8 pool's scales, one number or one for each layer. Do it before writing.
+        """Set an fp8 pool's scales, one number or one for each layer.
 
+        A layer that holds rows keeps its own: a change raises, or under `jit` makes it read NaN.
         Writes divide by them and reads multiply. `v_scale` defaults to `k_scale`; MLA has only one.
         """
         if self.scales is None:
@@ -42,6 +44,8 @@ class TokenPool(Pool):
         scales = pad_axis(scales, 0, len(self.scales), 1)
         if not is_traced(self.scales) and not is_traced(scales):
             scales = jax.device_put(scales, self.scales.sharding)
+        check_alive("pool", self)
+        scales = refuse_change(self.layout, self.buffers, self.scales, scales)
         return dataclasses.replace(self, scales=scales)
 
     def read(self, layer_id: ArrayLike, loc: ArrayLike) -> tuple[Array, Array]:
@@ -77,6 +81,11 @@ class TokenPool(Pool):
     ) -> Array:
         """`kvjax.attend` for a page table of your own, with `paged_attention`'s options."""
         self._check_usable()
+        if self._is_latent and options.get("scale") is None:
+            raise InvalidArgumentError(
+                "MLA's scale does not follow from the width of its rows. Pass the model's as "
+                "scale=; it is (qk_nope_head_dim + qk_rope_head_dim) ** -0.5 without YaRN."
+            )
         index = self._index(layer_id)
         k_scale, v_scale = self._scales(index)
         if selected is None and not storage.is_coded(self.layout):

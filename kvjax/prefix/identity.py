@@ -25,6 +25,8 @@ class Content:
     start: int
     end: int
     digest: str | bytes
+    is_image: bool = True
+    """Some models attend both ways inside an image or a video frame, but not inside audio."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +90,7 @@ def check_content(content: Iterable[Content], start: int, end: int) -> list[Cont
                 f"Content range [{first}, {last}) is empty or outside the tokens [{start}, {end})."
             )
         _encode_digest(item.digest)
-        checked.append(Content(first, last, item.digest))
+        checked.append(Content(first, last, item.digest, bool(item.is_image)))
     return checked
 
 

@@ -1,5 +1,6 @@
 """Small caches to test with, and NaN wherever a correct step never looks."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -66,7 +67,9 @@ def tiny_step(
         "max_step_tokens": max(sum(counts), _ROOM_TO_GROW),
     }
     plan = device.plan(spec, **defaults | plan_options)
-    manager = CacheManager(plan)
+    # A test of one step may attend with causal=False, which a plan that reuses prefixes refuses.
+    reuse, plan = plan.reuse and plan.causal, dataclasses.replace(plan, reuse=False)
+    manager = CacheManager(plan, reuse=reuse)
     cache = poison(KVCache.create(plan), manager)
     seqs = []
     for number, count in enumerate(counts):

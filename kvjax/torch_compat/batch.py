@@ -54,6 +54,9 @@ class TorchBatch:
     """int32 `[B]` if the model has an encoder, and otherwise empty."""
     encoder_writes: Tensor
     """bool, likewise: whose encoder keys and values this step must store."""
+    span_ends: Tensor
+    """int32 `[T]` in a step with an image that attends both ways, and otherwise empty: a token
+    also sees its sequence's keys below this index."""
 
     def __repr__(self) -> str:
         return f"TorchBatch({self.step!r} on {self.rows.device})"
@@ -160,6 +163,7 @@ def _host_arrays(
         wide["drafts", name] = fields.draft_slots[number, :size]
     names = ("seq_lens", "draft_lens", "draft_parents", "encoder_lens", "encoder_writes")
     narrow = {name: getattr(fields, name)[:size] for name in names}
+    narrow["span_ends"] = fields.span_ends[: step.num_tokens]
     return wide, {**narrow, "query_start_loc": step.query_start_loc}
 
 

@@ -50,7 +50,7 @@ class TorchPages:
         check_type("cache", cache, TorchKVCache, "TorchKVCache.create or Lease.views")
         if cache.plan is not self._plan and cache.plan != self._plan:
             raise InvalidArgumentError("The cache and the tiers have different plans.")
-        cache._memory.check()
+        cache.check()
 
     def parts(self, arena: int) -> Sequence[Part]:
         return self._parts[arena]

@@ -95,6 +95,8 @@ class Lease:
             return self._cache
         for memory in self._memories:
             dlpack.wait_for(memory.device)
+        for views in self._shards.values():
+            views.check()
         if self._revoke():
             gc.collect()
             if held := self._revoke():
@@ -116,7 +118,7 @@ class Lease:
     def __exit__(self, kind: type[BaseException] | None, error: Any, _: object) -> None:
         try:
             self.close()
-        except LeaseError as problem:
+        except KVJaxError as problem:
             # A traceback keeps its frames' views alive, and its error matters more.
             if kind is None:
                 raise
@@ -144,6 +146,7 @@ class Loan:
 
     def __init__(self, views: TorchKVCache, *, copy: bool = False) -> None:
         check_type("views", views, TorchKVCache, "TorchKVCache.create")
+        views.check()
         dlpack.wait_for(views.device)
         plan, memory = views.plan, views._memory
         self._views, self._copy, self._is_closed = views, copy, False

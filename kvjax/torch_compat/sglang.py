@@ -30,6 +30,7 @@ class SGLangPool:
     def __init__(self, views: TorchKVCache) -> None:
         check_type("views", views, TorchKVCache, "TorchKVCache.create or Lease.views")
         self._views = views
+        self._last_scales: dict[int, Any] = {}
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
         """A view `[slots, H, D]`; for MLA the whole rows. fp4 gives a decoded bf16 copy."""
@@ -63,7 +64,7 @@ class SGLangPool:
         """Store rows; for MLA `cache_k` is the whole row. The arguments are left as they are.
 
         In an fp8 pool, a scale that is given becomes the layer's, so that JAX reads the same
-        numbers. It must be the same in every call.
+        numbers. Once the layer holds rows, another one raises.
         """
         layer_id, views = _layer_id(layer), self._views
         values: dict[str, Any] = {"k": cache_k, "v": cache_v}
@@ -72,17 +73,21 @@ class SGLangPool:
         if cache_label is not None:
             values["label"] = cache_label
         scales = views.scales(layer_id)
-        if scales is None or (k_scale is None and v_scale is None):
+        # Checking new scales waits for the device, so those of the last call are not set again.
+        given = [_scale_identity(scale) for scale in (k_scale, v_scale)]
+        if scales is None or given in ([None, None], self._last_scales.get(layer_id, [None])[0]):
             return views.write(layer_id, loc, **values)
         before = scales.clone()
         try:
             for index, scale in enumerate((k_scale, v_scale)):
                 if scale is not None:
                     scales[index].fill_(_check_scale(scale))
-            return views.write(layer_id, loc, **values)
+            views.write(layer_id, loc, **values)
         except InvalidArgumentError:
             scales.copy_(before)
             raise
+        self._last_scales[layer_id] = given, k_scale, v_scale  # Held, so that the ids stay theirs.
+        return None
 
     def set_mla_kv_buffer(
         self, layer: Any, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor
@@ -290,6 +295,15 @@ class SGLangAllocator:
 
 def _layer_id(layer: Any) -> int:
     return getattr(layer, "layer_id", layer)
+
+
+def _scale_identity(scale: Any) -> Any:
+    """Equal for two scales that are sure to be, without reading a GPU."""
+    if not isinstance(scale, Tensor):
+        return scale
+    if scale.is_cpu:
+        return scale.tolist()
+    return id(scale), 0 if scale.is_inference() else scale._version
 
 
 def _check_scale(scale: Any) -> Any:

@@ -16,6 +16,7 @@ from kvjax.pools.routing import Role, find_place, first_scale_row
 from kvjax.torch_compat import rows
 from kvjax.torch_compat.batch import TorchBatch, begin_step
 from kvjax.torch_compat.memory import Memory, allocate_leaves
+from kvjax.torch_compat.scales import ScaleWatch
 
 
 class TorchKVCache:
@@ -29,6 +30,7 @@ class TorchKVCache:
         self._plan, self._memory = plan, memory
         self.record = record
         """Which steps have begun on this cache. A `Lease` or `Loan` carries it to and from JAX."""
+        self._scales, self._is_new = ScaleWatch(plan, memory), record == NEW_RECORD
 
     @classmethod
     def create(cls, plan: Plan, *, device: torch.device | str | int = "cpu") -> Self:
@@ -72,15 +74,22 @@ class TorchKVCache:
         stamp, reads_state = Stamp(*fields.stamp.tolist()), bool(fields.state_slots[:, 0].any())
         record = advance(self.record, stamp, reads_state)
         check_record(record)
+        self._scales.check(is_new := self.record == NEW_RECORD)
         batch = begin_step(self, step, is_repeat(self.record, stamp))
-        self.record, step.begun_in_torch = record, True
+        self.record, self._is_new, step.begun_in_torch = record, is_new, True
         return batch
 
-    def check(self, manager: CacheManager) -> None:
-        """Raise `OutOfStepError` unless every step that `manager` has committed has begun here."""
-        check_type("manager", manager, CacheManager, "kvjax.CacheManager")
+    def check(self, manager: CacheManager | None = None) -> None:
+        """Raise if fp8 scales were changed under stored rows, and put them back.
+
+        Args:
+            manager: Also raise `OutOfStepError` unless all its committed steps have begun here.
+        """
         self._memory.check()
-        check_record(self.record, manager.step_log)
+        self._scales.check(self.record == NEW_RECORD)
+        if manager is not None:
+            check_type("manager", manager, CacheManager, "kvjax.CacheManager")
+            check_record(self.record, manager.step_log)
 
     def pages(self, layer: int, name: str, *, cross: bool = False) -> Tensor:
         """A view `[num_pages, *page_shape]` of one layer's part of a buffer.
@@ -103,16 +112,16 @@ class TorchKVCache:
         return self._memory.view(f"the table {name!r}", lambda: self._memory.leaf((index, "table")))
 
     def scales(self, layer: int, *, cross: bool = False) -> Tensor | None:
-        """A view of a layer's float32 K and V scales `[2]`, if its pool is plain fp8."""
-        route = self._route(layer, _role("k", cross))
-        if self._plan.pools[route.pool].scale_shape is None:
+        """A view of a layer's float32 K and V scales `[2]`, if its pool is plain fp8.
+
+        Once the layer holds rows, the next call undoes a change to them and raises.
+        """
+        if (place := self._scale_place(layer, cross)) is None:
             return None
-
-        def make() -> Tensor:
-            row = first_scale_row(self._plan, route.group, route.pool) + route.index
-            return self._memory.leaf((route.pool, "scales"))[row]
-
-        return self._memory.view(f"the {'cross ' * cross}scales of layer {layer}", make)
+        pool, row = place
+        self._scales.watch(pool)
+        label = f"the {'cross ' * cross}scales of layer {layer}"
+        return self._memory.view(label, lambda: self._memory.leaf((pool, "scales"))[row])
 
     def write(self, layer: int, slots: Tensor, *, cross: bool = False, **values: Tensor) -> None:
         """Store rows in `slots [T]`, quantising as the pool needs. Negative slots are padding.
@@ -130,6 +139,9 @@ class TorchKVCache:
             name: rows.check_rows(name, x, (len(page), *_row_shape(layout, name)), self.device)
             for name, x in values.items()
         }
+        self._scales.check(self._is_new)
+        if (place := self._scale_place(layer, cross)) is not None:
+            self._scales.written.add(place)
         for name, x in checked.items():
             encoded = rows.encode(layout, name, x, self._scale(layer, name, cross))
             for part, data in zip(self._parts(layer, name, cross), encoded, strict=True):
@@ -139,6 +151,7 @@ class TorchKVCache:
         """A copy of what `write` stored under `name`, as numbers: `[*slots.shape, ...]`."""
         layout = self._layout(layer, cross)
         _row_shape(layout, name)
+        self._scales.check(self._is_new)
         page, offset = self._locate(layout, "slots", slots)
         parts = [
             rows.bits(part)[page, offset].view(part.dtype)
@@ -183,8 +196,16 @@ class TorchKVCache:
         ]
 
     def _scale(self, layer: int, name: str, cross: bool) -> Tensor | None:
-        scales = self.scales(layer, cross=cross)
-        return None if scales is None else scales[int(name == "v")]
+        if (place := self._scale_place(layer, cross)) is None:
+            return None
+        return self._memory.leaf((place[0], "scales"))[place[1], int(name == "v")]
+
+    def _scale_place(self, layer: int, cross: bool) -> tuple[int, int] | None:
+        """The pool, and the layer's row of its scales."""
+        route = self._route(layer, _role("k", cross))
+        if self._plan.pools[route.pool].scale_shape is None:
+            return None
+        return route.pool, first_scale_row(self._plan, route.group, route.pool) + route.index
 
     def _locate(self, layout: PoolLayout, name: str, slots: Any) -> tuple[Tensor, Tensor]:
         ids = rows.check_ids(name, slots, layout.num_pages * layout.page_size, self.device)

@@ -40,7 +40,7 @@ def large_step(cache, inputs, x, scan):
             selected = select_tokens(x, cache, index, batch, weights=x[..., 0])
             return (
                 cache,
-                x.at[..., :32].add(attend(x, cache, index, batch, selected=selected)),
+                x.at[..., :32].add(attend(x, cache, index, batch, scale=0.1, selected=selected)),
             ), None
         cache = cache.write(index, batch, x, x)
         return (cache, x + attend(x, cache, index, batch)), None

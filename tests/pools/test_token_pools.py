@@ -66,7 +66,12 @@ def test_round_trip_attention_moves_and_host_copies(name):
         moved = pool.move_kv_cache([17, 18, 16, 9, -1], [16, 17, 18, 4, 5]).move_pages(
             [3, 1], [1, 4]
         )
-        return pool, moved, pool.get_kv_buffer(6), pool.attend(Q, 6, BATCH)
+        return (
+            pool,
+            moved,
+            pool.get_kv_buffer(6),
+            pool.attend(Q, 6, BATCH, scale=Q.shape[2] ** -0.5),
+        )
 
     pool, moved, (keys, values), out = use(pool)
     k, v = (K, V) if create in (MHA, LABELS) else (ROW, ROW[..., :16])

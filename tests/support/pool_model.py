@@ -79,7 +79,8 @@ def forward(cache, inputs, data, options, query_dtype):
             if "iq" in x:
                 weights = x.get("weights")
                 selected = select_tokens(x["iq"], cache, layer, batch, weights=weights, top_k=TOP_K)
-            outs[layer, role] = attend(q, cache, layer, batch, selected=selected, **options)
+            given = options if "v" in x else {"scale": q.shape[-1] ** -0.5, **options}
+            outs[layer, role] = attend(q, cache, layer, batch, selected=selected, **given)
         elif role == "cross_attention":
             cache = cache.write_cross(layer, batch, x["k"], x["v"])
             outs[layer, role] = attend(q, cache, layer, batch, cross=True)

@@ -114,6 +114,8 @@ class Step:
                 new["index_key"] = project(1, shape.index_head_dim)[:, 0]
         cache = cache.write(layer, batch, **new)
         q, options = project(heads * self._group, dim), dict(self._options)
+        if "v" not in new:
+            options["scale"] = 192**-0.5
         if options.pop("sinks", False):
             options["sinks"] = q[0, :, 0]
         out = self._attend(q, cache, layer, batch, **options)

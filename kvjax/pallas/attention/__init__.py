@@ -148,7 +148,13 @@ def check_batch(batch: RaggedBatch, num_tokens: int, page_size: int, causal: boo
     if mask is not None:
         mask = as_mask("tree_mask", mask, (num_tokens, None))
         positions = as_indices("q_positions", positions, (num_tokens,), low=0)
-    return RaggedBatch(table, rows, kv_lens, starts, max_query_len, shared_len, mask, positions)
+    if (ends := batch.span_ends) is not None:
+        if not causal:
+            raise InvalidArgumentError("span_ends needs causal=True.")
+        ends = as_indices("span_ends", ends, (num_tokens,), low=0, high=capacity)
+    return RaggedBatch(
+        table, rows, kv_lens, starts, max_query_len, shared_len, mask, positions, ends
+    )
 
 
 def _check_query_lens(starts: np.ndarray, kv_lens: Any, max_query_len: int) -> None:

@@ -29,6 +29,8 @@ _MAX_TREE_WIDTH = 128
 def unsupported(
     q: Array, pages: KVPages, batch: RaggedBatch, page_offset: Array, options: AttentionOptions
 ) -> str | None:
+    if batch.span_ends is not None:
+        return "the kernel cannot attend both ways inside an image"
     if reason := ops.unsupported_pages(pages):
         return reason
     if q.dtype.itemsize != 2 or (pages.dtype != q.dtype and pages.dtype.itemsize != 1):

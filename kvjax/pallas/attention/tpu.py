@@ -26,6 +26,8 @@ _TILE_ELEMENTS = 1 << 19
 def unsupported(
     q: Array, pages: KVPages, batch: RaggedBatch, page_offset: Array, options: AttentionOptions
 ) -> str | None:
+    if batch.span_ends is not None:
+        return "the kernel cannot attend both ways inside an image"
     if reason := unsupported_on_tpu(pages):
         return reason
     if jnp.float16 in (q.dtype, pages.dtype):

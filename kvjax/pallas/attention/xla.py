@@ -123,7 +123,8 @@ class _Problem:
         tokens = jnp.where(used, batch.query_start_loc[sequence][:, None] + offsets, spare)
         indices = kv_len[:, None] - query_len + jnp.minimum(offsets, query_len - 1)
         first_key = self.options.first_visible(self._positions(tokens, indices)).min(axis=1)
-        end_key = indices[:, -1] + 1 if self.options.causal else kv_len
+        end_key = self._end_keys(tokens, indices).max(axis=1) if self.options.causal else kv_len
+        end_key = jnp.minimum(end_key, kv_len)
         tiles = _Tile(sequence, tokens, indices, first_key * real, end_key * real)
         if tiling.lanes > 1:
             # Lanes wait for the longest among them, so put like with like.
@@ -137,6 +138,13 @@ class _Problem:
             return indices
         by_depth = self.batch.q_positions.at[tokens].get(mode="clip")
         return jnp.where((tokens >= 0) & (tokens < len(self.q)), by_depth, indices)
+
+    def _end_keys(self, tokens: Array, indices: Array) -> Array:
+        """One past the last key that each query sees in causal attention."""
+        if self.batch.span_ends is None:
+            return indices + 1
+        span_ends = self.batch.span_ends.at[tokens].get(mode="fill", fill_value=0)
+        return jnp.maximum(indices + 1, span_ends)
 
     def _attend_tiles(self, tiles: _Tile, tiling: _Tiling) -> Array:
         """`[lanes, tile_tokens, Hq, Dv]`."""
@@ -193,7 +201,7 @@ class _Problem:
         batch = self.batch
         if not self.options.causal:
             return jnp.ones((len(tile.tokens), len(keys)), bool)
-        visible = keys <= tile.indices[:, None]
+        visible = keys < self._end_keys(tile.tokens, tile.indices)[:, None]
         key_positions = keys
         if batch.tree_mask is not None:
             from_end = keys - batch.kv_lens[tile.sequence]

@@ -53,7 +53,10 @@ def _queries(batch: RaggedBatch, num_tokens: int, options: AttentionOptions) -> 
     sequence, offset, real = find_segments(batch.query_lens, num_tokens)
     kv_len, query_len = batch.kv_lens[sequence], batch.query_lens[sequence]
     index = kv_len - query_len + offset
-    end_key = jnp.where(real, index + 1 if options.causal else kv_len, 0)
+    end_key = index + 1 if options.causal else kv_len
+    if batch.span_ends is not None:
+        end_key = jnp.clip(batch.span_ends, end_key, kv_len)
+    end_key = jnp.where(real, end_key, 0)
     position, last_positions = index, None
     if batch.tree_mask is not None and batch.q_positions is not None:
         position = batch.q_positions
