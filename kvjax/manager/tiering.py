@@ -251,7 +251,7 @@ class Tiering:
         identity, size = seq._identity, self.sharing.page_size
         key = self.sharing.key(seq, 0, (seq.num_tokens - 1) // size)
         key.data = memoryview(key.data.tobytes())  # A fetch outlasts this call.
-        return Prefix(identity.namespace, key, -(-identity.encoder_len // size))
+        return Prefix(identity.namespace, key, -(-identity.encoder_len // size), identity.spans)
 
     def _load(self, seq: Sequence, request: _Request) -> None:
         """Give the sequence the longest prefix that the host completes and the device can hold."""

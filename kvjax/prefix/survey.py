@@ -21,6 +21,8 @@ class Prefix(NamedTuple):
     namespace: bytes
     key: PrefixKey
     encoder_columns: int
+    spans: tuple[tuple[int, int], ...] = ()
+    """Ranges of tokens inside which the request cannot resume, such as images."""
 
 
 class Survey:
@@ -30,9 +32,12 @@ class Survey:
     """
 
     def __init__(self, index: "HostIndex", prefix: Prefix) -> None:
-        namespace, key, encoder_columns = prefix
+        namespace, key, encoder_columns, spans = prefix
         self.tracks, self.end = index.tree.tracks, key.end
         self.encoders = [t for t, k in enumerate(self.tracks) if k.retention.kind == "encoder"]
+        size, self._can_end = self.tracks[0].page_size, np.ones(key.end + 1, np.bool_)
+        for start, end in spans:
+            self._can_end[start // size + 1 : -(-end // size)] = False
         lengths = [
             encoder_columns if t in self.encoders else key.end for t in range(len(self.tracks))
         ]
@@ -64,6 +69,8 @@ class Survey:
         for t, track in enumerate(self.tracks):
             if track.retention.kind == "full" and end and not have[t][hole := have[t].argmin()]:
                 end = min(end, int(hole))
+        if not self._can_end[end]:
+            return self._search(have, costs, ledgers)
         needed, room = self._needed(end, True), {each: each.num_available for each in ledgers}
         for t, columns in enumerate(needed):
             room[ledgers[t]] -= int(np.count_nonzero(costs[t][columns]))
@@ -83,7 +90,7 @@ class Survey:
             return self._search(
                 [have[t] & (t not in self.encoders) for t in range(len(have))], costs, ledgers
             )
-        fits = np.ones(len(ends), np.bool_)
+        fits = self._can_end.copy()
         for t, track in enumerate(self.tracks):
             if t not in self.encoders:
                 firsts = track.first_column(ends)

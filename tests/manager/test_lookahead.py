@@ -2,6 +2,7 @@
 
 import random
 
+import jax
 import pytest
 
 import kvjax
@@ -11,6 +12,7 @@ FULL = LayerSpec(MHA(1, 8, 8))
 WINDOW = LayerSpec(MHA(1, 8, 8), Retention("window", 6), bidirectional_images=True)
 SEEING = LayerSpec(MHA(1, 8, 8), bidirectional_images=True)
 IMAGE = Content(6, 15, "cat")
+begin = jax.jit(lambda cache, inputs: cache.begin(inputs)[0])
 
 
 def new_manager(layers=(FULL,), max_step_tokens=32, **spec):
@@ -89,6 +91,24 @@ def test_a_hit_ends_at_a_page_outside_every_image(manager):
     assert hit(manager, [*range(17), 99], content=content) == 16
     # 12 is inside the dog, and the page before the dog ends inside the cat.
     assert hit(manager, [*range(14), 99, 99, 99], content=content) == 4
+
+
+def test_a_hit_from_the_host_tier_ends_outside_an_image_too(manager):
+    cache = kvjax.KVCache.create(manager.plan)
+    with kvjax.Tiers(manager, cache, load_threshold=1) as tiers:
+        for ids, content in ([range(24), [IMAGE]], *(([n] * 64, []) for n in range(30, 50))):
+            seq = manager.admit(ids, content=content)
+            while seq.num_computed < seq.num_tokens:
+                cache = begin(
+                    cache, (step := manager.prepare([seq], manager.chunk_len(seq, 32))).inputs
+                )
+                manager.commit(step)
+                cache = tiers.sync(cache) if content else cache
+            manager.release(seq)
+        seq = manager.admit(range(15), content=[IMAGE])
+        assert seq.num_cached == 0
+        tiers.sync(cache)
+        assert seq.num_cached == 4
 
 
 def test_images_that_touch_are_one(manager):
