@@ -1,9 +1,7 @@
 """`kvjax.plan`: the planner, with the platform and free memory read from the devices."""
 
 import logging
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -11,7 +9,9 @@ import numpy as np
 from kvjax import planning
 from kvjax.errors import PlanError, UnsupportedError
 from kvjax.planning import ModelSpec, Plan
+from kvjax.planning.ram import available_ram
 from kvjax.planning.sizes import format_bytes
+from kvjax.pools.cuda_driver import Context
 
 _log = logging.getLogger("kvjax.plan")
 
@@ -20,7 +20,7 @@ MIN_BALANCE = 0.9
 """The least that one device may offer, as a share of the most that any offers."""
 CPU_SHARE = 4
 MAX_CPU_BYTES = 2 * 2**30
-"""On CPU the default budget is one part in `CPU_SHARE` of the RAM, up to this much."""
+"""On CPU the default budget is one part in `CPU_SHARE` of the available RAM, up to this much."""
 
 _TPU_KINDS = {
     "v4": "tpu-v4",
@@ -76,8 +76,9 @@ def plan(
 
     Args:
         memory: The budget per device, such as "60GiB". With neither this nor `max_total_tokens`,
-            it is what is free on the fullest device, less a reserve for activations, so load the
-            weights first. Under `jax.distributed`, every process must then make this call.
+            it is what is free on the fullest device, after what torch and other programs hold and
+            a reserve for activations, so load the weights first. Under `jax.distributed`, every
+            process must then make this call.
         page_size: Tokens per page.
         kv_dtype: float32, float16, bf16, fp8_e4m3, fp8_e5m2, fp4, or "auto" for the weights' type.
         max_running_requests: Rows of the request table. Recurrent state can lower it.
@@ -163,23 +164,26 @@ def _local_memory() -> list[DeviceMemory]:
     found = []
     for device in devices:
         if device.platform == "cpu":
-            share = min(_ram_bytes() // CPU_SHARE, MAX_CPU_BYTES) // len(devices)
+            share = min(available_ram() // CPU_SHARE, MAX_CPU_BYTES) // len(devices)
             found.append(DeviceMemory(device.process_index, share, share))
             continue
         stats = device.memory_stats() or {}
         if not stats.get("bytes_limit"):
             raise PlanError(f"{device} does not report its memory. Give `memory` explicitly.")
-        total = stats["bytes_limit"]
-        found.append(DeviceMemory(device.process_index, total, total - stats["bytes_in_use"]))
+        total, in_use = stats["bytes_limit"], stats["bytes_in_use"]
+        if (unclaimed := _unclaimed_bytes(device)) is not None:
+            # JAX's limit is only a wish: it can add to its pool just what no one else holds.
+            total = min(total, max(stats.get("pool_bytes", 0), in_use) + unclaimed)
+        found.append(DeviceMemory(device.process_index, total, total - in_use))
     return found
 
 
-def _ram_bytes() -> int:
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (text := container.read_text().strip()).isdigit():
-        limits.append(int(text))
-    return min(limits)
+def _unclaimed_bytes(device: Any) -> int | None:
+    """What neither JAX, torch nor another program holds of an NVIDIA card. None for others."""
+    try:
+        return Context(device.local_hardware_id).free_bytes() if device.platform == "gpu" else None
+    except (OSError, MemoryError):
+        return None
 
 
 def _gather(local: list[DeviceMemory]) -> list[DeviceMemory]:

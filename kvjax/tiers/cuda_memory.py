@@ -1,7 +1,6 @@
 """Page-locked host memory that an NVIDIA GPU addresses as it does its own."""
 
 import ctypes
-import functools
 import math
 import sys
 from types import SimpleNamespace
@@ -10,6 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from kvjax.pools.cuda_driver import Context
 
 _PORTABLE_AND_MAPPED = 3
 
@@ -35,11 +36,12 @@ def map_memory(
 
 class _Allocation:
     def __init__(self, ordinal: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
-        self._pointer, self._context, device = ctypes.c_void_p(), ctypes.c_void_p(), ctypes.c_int()
-        _call("cuDeviceGet", ctypes.byref(device), ordinal)
-        _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), device)
+        self._pointer = ctypes.c_void_p()
+        self._context = Context(ordinal)
         size = ctypes.c_size_t(math.prod(shape) * dtype.itemsize)
-        self._call("cuMemHostAlloc", ctypes.byref(self._pointer), size, _PORTABLE_AND_MAPPED)
+        self._context.call(
+            "cuMemHostAlloc", ctypes.byref(self._pointer), size, _PORTABLE_AND_MAPPED
+        )
         self.__array_interface__ = {
             "shape": shape,
             "typestr": dtype.str,
@@ -50,21 +52,4 @@ class _Allocation:
 
     def __del__(self) -> None:
         if self._pointer and not sys.is_finalizing():
-            self._call("cuMemFreeHost", self._pointer)
-
-    def _call(self, name: str, *arguments: Any) -> None:
-        _call("cuCtxPushCurrent_v2", self._context)
-        try:
-            _call(name, *arguments)
-        finally:
-            _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
-
-
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(_driver(), name)(*arguments):
-        raise MemoryError(f"{name} failed with CUDA error {status}.")
+            self._context.call("cuMemFreeHost", self._pointer)

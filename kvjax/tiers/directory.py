@@ -26,6 +26,18 @@ _RECENT_NS = 10**9
 _SHARD = re.compile(r"[0-9a-f]{2}")
 _VALUE = re.compile(r"[0-9a-f]{64}\.kv")
 _DRAFT = re.compile(r"[0-9a-f]{64}\.[0-9a-f]{16}\.tmp")
+_SCHEME = r"(valkeys?|rediss?|unix|https?|tcp)"
+_LIKE_AN_ADDRESS = re.compile(
+    "|".join(
+        [
+            r"^[^/]*:",  # host:port, or a scheme that has lost a slash, as it does in a Path
+            rf"/{_SCHEME}:/",  # the same, made absolute
+            rf"^{_SCHEME};?//",
+            r"^([^/]*@)?(localhost|\d+(\.\d+){3})(/\d*)?$",
+        ]
+    ),
+    re.IGNORECASE,
+)
 
 
 class DirectoryStorage(Storage):
@@ -49,6 +61,12 @@ class DirectoryStorage(Storage):
         self._max_bytes = wanted = 0 if max_size is None else parse_bytes(max_size, "max_size")
         if max_size is not None and wanted < _BLOCK_BYTES:
             raise InvalidArgumentError(f"max_size must be at least {_BLOCK_BYTES} bytes.")
+        if _LIKE_AN_ADDRESS.search(os.fsdecode(path).strip()):
+            # It is not quoted, since it may hold a password.
+            raise InvalidArgumentError(
+                "The storage folder looks like a server's address. For a server, give a URL as a "
+                "string, such as 'valkey://host:6379'. For a folder, give its absolute path."
+            )
         self._root = Path(path).expanduser().absolute() / "kvjax-v1"
         self._thread_lock = threading.Lock()
         self._victims: list[tuple[int, str]] = []

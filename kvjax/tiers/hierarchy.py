@@ -16,16 +16,16 @@ from kvjax.manager.guard import Guard, exclusive
 from kvjax.manager.tiering import Policies, Tiering, check_manager
 from kvjax.manager.transfers import Agree, Copy, PrefetchPolicy, WritePolicy
 from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
-from kvjax.tiers.directory import DirectoryStorage
-from kvjax.tiers.host_pool import HostPool, size_host_pool
+from kvjax.tiers.host_pool import HostPool
 from kvjax.tiers.in_step import InStep
 from kvjax.tiers.keys import binding, needs_migration
 from kvjax.tiers.migration import WithUnmaskedPages
+from kvjax.tiers.opening import open_storage
 from kvjax.tiers.page_format import check_storable, page_formats
+from kvjax.tiers.ram import size_host_pool
 from kvjax.tiers.ranks import choose_agreement
 from kvjax.tiers.storage import Storage
 from kvjax.tiers.storage_calls import StorageCalls
-from kvjax.tiers.valkey import ValkeyStorage
 
 logger = logging.getLogger("kvjax.tiers")
 
@@ -102,7 +102,7 @@ class Tiers:
             num_pages = size_host_pool(plan, formats, host_memory, host_ratio, agree)
             if storage is not None:
                 check_storable(formats)
-                self._storage = WithUnmaskedPages(_open_storage(storage))
+                self._storage = WithUnmaskedPages(open_storage(storage))
             self._pool = pool = HostPool(device, formats, num_pages)
 
         self._calls, self._in_step = None, InStep(device, manager.step_log)
@@ -267,13 +267,3 @@ def _warn(message: str) -> None:
     """Tell a server through its log, and a script that has set up none through a warning."""
     logger.warning(message)
     warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-
-def _open_storage(where: object) -> Storage:
-    if isinstance(where, Storage):
-        return where
-    if isinstance(where, str) and "://" in where:
-        return ValkeyStorage(where)
-    if isinstance(where, str | os.PathLike) and os.fspath(where):
-        return DirectoryStorage(where)
-    raise InvalidArgumentError("storage must be a folder, a Valkey or Redis URL, or a Storage.")

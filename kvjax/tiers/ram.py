@@ -1,41 +1,57 @@
-"""How much RAM this process can really take."""
+"""How much of the available RAM the host tier takes."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import math
+import numbers
+from collections.abc import Sequence
 
-import psutil
+import numpy as np
 
-# By cgroup version: the limit, the usage, and the entry of memory.stat that is reclaimed first.
-_V2 = ("memory.max", "memory.current", "inactive_file")
-_V1 = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+from kvjax.errors import InvalidArgumentError
+from kvjax.manager.transfers import Agree
+from kvjax.planning.plans import Plan
+from kvjax.planning.ram import available_ram
+from kvjax.planning.sizes import format_bytes, parse_bytes
+from kvjax.tiers.mapped_pages import free_unused_pages
+from kvjax.tiers.page_format import PageFormat
 
-
-def available_ram(root: Path = Path("/")) -> int:
-    """Bytes: the least of what the machine has free and what each enclosing cgroup allows."""
-    return max(0, min([psutil.virtual_memory().available, *_cgroup_headroom(root)]))
-
-
-def _cgroup_headroom(root: Path) -> Iterator[int]:
-    try:
-        memberships = (root / "proc/self/cgroup").read_text().splitlines()
-    except OSError:
-        return
-    for line in memberships:
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        mount, names = ("sys/fs/cgroup/memory", _V1) if controllers else ("sys/fs/cgroup", _V2)
-        # A container often sees its own group at the top of the mount, whatever `path` says.
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            try:
-                yield _headroom(root / mount / level, *names)
-            except (OSError, ValueError):  # no such group, or a limit of "max"
-                continue
+_DEFAULT_RATIO, _DEFAULT_SHARE_OF_RAM, _MAX_SHARE_OF_RAM = 2.0, 0.25, 0.9
+_MAX_PAGES = 2**31 - 2
 
 
-def _headroom(group: Path, limit: str, usage: str, reclaimable: str) -> int:
-    headroom = int((group / limit).read_text()) - int((group / usage).read_text())
-    stat = group / "memory.stat"
-    words = stat.read_text().split() if stat.exists() else []
-    return headroom + int(dict(zip(words[::2], words[1::2], strict=True)).get(reclaimable, 0))
+def size_host_pool(
+    plan: Plan,
+    formats: Sequence[PageFormat],
+    memory: int | str | None,
+    ratio: float | None,
+    agree: Agree,
+) -> list[int]:
+    """Usable host pages for each arena, in the proportions of the device's."""
+    free_unused_pages()  # Of tiers that were dropped without being closed.
+    sizes = [(arena.num_pages, f.page_bytes) for arena, f in zip(plan.arenas, formats, strict=True)]
+    device_bytes, ram = max(1, sum(math.prod(size) for size in sizes)), available_ram()
+    if memory is not None and ratio is not None:
+        raise InvalidArgumentError("Give host_memory or host_ratio, not both.")
+    if memory is not None:
+        wanted = parse_bytes(memory, "host_memory")
+    elif ratio is None:
+        wanted = int(min(_DEFAULT_RATIO * device_bytes, _DEFAULT_SHARE_OF_RAM * ram))
+    elif isinstance(ratio, numbers.Real) and 0 < ratio < 2**32:
+        wanted = int(ratio * device_bytes)
+    else:
+        raise InvalidArgumentError(f"host_ratio must be a positive number, not {ratio!r}.")
+    counts = [min(wanted * pages // device_bytes - 1, _MAX_PAGES) for pages, _ in sizes]
+    # All ranks must refuse together, and have the same number of pages.
+    fits, *counts = agree(np.array([wanted <= _MAX_SHARE_OF_RAM * ram, *counts], np.int32)).tolist()
+    if not fits:
+        raise InvalidArgumentError(
+            f"A host tier of {format_bytes(wanted)} does not fit on every host. This one has "
+            f"{format_bytes(ram)} of RAM available, container limits included, and a tenth of "
+            "that stays free. Lower host_memory or host_ratio."
+        )
+    if min(counts, default=0) < 1:
+        least = -(-2 * device_bytes // min((pages for pages, _ in sizes), default=1))
+        raise InvalidArgumentError(
+            f"A host tier of {format_bytes(wanted)} cannot hold a page of each group. "
+            f"That takes host_memory={least} or more."
+        )
+    return counts

@@ -1,16 +1,21 @@
 """A store that replicas share: a Valkey or Redis server."""
 
 import contextlib
+import itertools
+import logging
 import math
-import urllib.parse
+import numbers
+import socket
+import ssl
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvjax.errors import InvalidArgumentError, StorageError, UnsupportedError
-from kvjax.tiers.storage import MAX_VALUE_BYTES, Bytes, Storage, check_entries, check_key
+from kvjax.tiers.storage import MAX_VALUE_BYTES, Bytes, Storage, check_entries, check_key, date_of
+from kvjax.tiers.valkey_order import DATES, PREFIX, Eviction
+from kvjax.tiers.valkey_url import parse_url
 
-_SCHEMES = ("valkey", "valkeys", "redis", "rediss", "unix")
-_PREFIX = "kvjax:v1:"
+logger = logging.getLogger("kvjax.tiers")
 
 
 class ValkeyStorage(Storage):
@@ -19,7 +24,14 @@ class ValkeyStorage(Storage):
     `url` is `valkey://[user:password@]host[:port][/db]`, `valkeys://` for TLS, the same with
     `redis`, or `unix://path`; its query may hold the client's options, such as `ssl_ca_certs`.
     A request fails after `timeout` seconds of silence, and the next one connects again.
+
+    Raises:
+        InvalidArgumentError: The URL is malformed.
+        StorageError: The host does not exist, or the server or its certificate refuses this URL.
+            A server that is merely down is no error.
     """
+
+    takes_dates = True
 
     def __init__(self, url: str, *, timeout: float = 5.0) -> None:
         try:
@@ -28,23 +40,23 @@ class ValkeyStorage(Storage):
             raise UnsupportedError(
                 "A Valkey or Redis store needs its client: pip install valkey."
             ) from error
-        if not 0 < timeout < math.inf:
-            raise InvalidArgumentError(f"timeout is a positive number of seconds, not {timeout}.")
-        self._errors = (valkey.ValkeyError, OSError)
+        if not (isinstance(timeout, numbers.Real) and 0 < timeout < math.inf):
+            raise InvalidArgumentError(f"timeout is a positive number of seconds, not {timeout!r}.")
+        self._errors = valkey.exceptions
+        self._address, options = parse_url(url)
+        self._secrets = [options[name] for name in ("password", "ssl_password") if name in options]
+        options = {"socket_timeout": timeout, "socket_connect_timeout": timeout} | options
         try:
-            self._address = _without_secrets(url)
-            options = {"ssl_check_hostname": True} if url.startswith(("valkeys", "rediss")) else {}
             self._client = valkey.Valkey.from_url(
-                url, socket_timeout=timeout, socket_connect_timeout=timeout, **options
+                self._address, valkey_connect_func=self._log_in, **options
             )
             self._client.connection_pool.make_connection()  # checks the options; does not connect
-        except (ValueError, TypeError, valkey.ValkeyError):
-            # The client's own message may quote the password.
+        except (ValueError, TypeError, valkey.ValkeyError) as error:
             raise InvalidArgumentError(
-                "The storage URL is not of the form SCHEME://[user:password@]host[:port][/db], "
-                f"with SCHEME one of {', '.join(_SCHEMES)}, or it has an unknown option. "
-                "Percent-encode any of /?#@ in a password."
+                f"The storage URL's options do not fit together: {self._describe(error)}"
             ) from None
+        self._eviction: Eviction | None = Eviction(self._client)
+        self._probe()
 
     def __repr__(self) -> str:
         return f"ValkeyStorage({self._address!r})"
@@ -61,55 +73,132 @@ class ValkeyStorage(Storage):
     def batch_get(self, keys: Sequence[str]) -> list[bytes | None]:
         # A range rather than GET, so that a server with a raised limit cannot send more than ours.
         commands = [("GETRANGE", _name(key), 0, MAX_VALUE_BYTES - 1) for key in keys]
-        return [value or None for value in self._pipeline(commands)]
+        with self._reporting():
+            values = [value or None for value in self._pipeline(commands)]
+            self._pipeline([], dating=list(itertools.compress(keys, values)))
+        return values
 
     def batch_set(self, keys: Sequence[str], values: Sequence[Bytes]) -> None:
         check_entries(keys, values)
-        entries = zip(keys, values, strict=True)
-        self._pipeline([("SET", _name(key), memoryview(value).cast("B")) for key, value in entries])
+        entries = [(key, memoryview(v).cast("B")) for key, v in zip(keys, values, strict=True)]
+        entries.sort(key=lambda entry: date_of(entry[0]), reverse=True)
+        with self._reporting():
+            entries = entries[: self._make_room(entries)]
+            commands = [("SET", _name(key), value) for key, value in entries]
+            self._pipeline(commands, dating=[key for key, _ in entries])
 
     def batch_exists(self, keys: Sequence[str]) -> list[bool]:
         # TOUCH answers as EXISTS does, and also counts as a use for the server's eviction.
-        return [bool(count) for count in self._pipeline([("TOUCH", _name(key)) for key in keys])]
+        commands = [("TOUCH", _name(key)) for key in keys]
+        with self._reporting():
+            found = [bool(count) for count in self._pipeline(commands)]
+            self._pipeline([], dating=list(itertools.compress(keys, found)))
+        return found
 
     def delete(self, key: str) -> None:
-        self._pipeline([("UNLINK", _name(key))])
+        with self._reporting():
+            self._pipeline([("UNLINK", _name(key))], optional=[("ZREM", DATES, _name(key))])
 
     def clear(self) -> None:
         with self._reporting():
-            names = list(self._client.scan_iter(match=f"{_PREFIX}*", count=1000))
-        self._pipeline([("UNLINK", name) for name in names])
+            names = self._client.scan_iter(match=f"{PREFIX}*", count=1000)
+            self._pipeline([("UNLINK", name) for name in names])
 
     def close(self) -> None:
         self._client.connection_pool.disconnect()
 
-    def _pipeline(self, commands: Sequence[tuple[Any, ...]]) -> list[Any]:
-        with self._reporting(), self._client.pipeline(transaction=False) as pipeline:
-            for command in commands:
+    def _make_room(self, entries: Sequence[tuple[str, memoryview]]) -> int:
+        """How many of the entries to write."""
+        if entries and (eviction := self._eviction) is not None:
+            dates = [date_of(key) for key, _ in entries]
+            try:
+                return eviction.make_room(dates, max(value.nbytes for _, value in entries))
+            except self._errors.ResponseError as error:
+                if isinstance(error, self._errors.NoPermissionError) or "unknown" in str(error):
+                    self._eviction = None
+                    logger.warning(
+                        "The server at %s is left to evict, in a less useful order: %s",
+                        self._address,
+                        self._describe(error),
+                    )
+        return len(entries)
+
+    def _pipeline(
+        self,
+        commands: Sequence[tuple[Any, ...]],
+        dating: Sequence[str] = (),
+        optional: Sequence[tuple[Any, ...]] = (),
+    ) -> list[Any]:
+        """The replies to `commands`. Dating keys, like the `optional` commands, may be refused."""
+        dates = [part for key in dating if (date := date_of(key)) for part in (date, _name(key))]
+        if dates and self._eviction is not None:
+            optional = [*optional, ("ZADD", DATES, "GT", *dates)]
+        with self._client.pipeline(transaction=False) as pipeline:
+            for command in (*optional, *commands):
                 pipeline.execute_command(*command)
-            replies = pipeline.execute(raise_on_error=False)  # its own error would quote the value
-            for reply in replies:
-                if isinstance(reply, Exception):
-                    raise reply
-            return replies
+            # Its own error would quote the value.
+            replies: list[Any] = pipeline.execute(raise_on_error=False)[len(optional) :]
+        for reply in replies:
+            if isinstance(reply, Exception):
+                raise reply
+        return replies
+
+    def _log_in(self, connection: Any) -> None:
+        """Set up a new connection. A reply to that may echo the password, so none is quoted."""
+        errors = self._errors
+        try:
+            connection.on_connect()
+            return
+        except errors.InvalidResponse:
+            problem = "it does not speak the Valkey or Redis protocol"
+        except errors.AuthenticationError:
+            problem = "it wants another user name or password, or none"
+        except errors.ResponseError as error:
+            if str(error).startswith("BUSY"):
+                raise errors.ConnectionError("it is busy with a script") from None
+            has_no_db = "DB index" in str(error) or "SELECT" in str(error)
+            problem = "it has no such database" if has_no_db else "it refused the login"
+        raise errors.AuthenticationError(problem)
+
+    def _probe(self) -> None:
+        """Raise for what waiting cannot mend."""
+        errors = self._errors
+        try:
+            self._pipeline([("TOUCH", _name("0" * 64))])
+        except (errors.ValkeyError, OSError) as error:
+            refusals = errors.AuthenticationError, errors.NoPermissionError, errors.InvalidResponse
+            is_cluster = str(error).startswith(("MOVED", "CLUSTERDOWN"))
+            reason = self._describe(error)
+            if isinstance(error, refusals) or is_cluster or _is_lasting(error.__context__):
+                self.close()
+                raise StorageError(f"Cannot use the server at {self._address}: {reason}") from None
+            logger.warning("The server at %s is down, so pages miss: %s", self._address, reason)
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except self._errors as error:
-            raise StorageError(f"The server at {self._address} failed: {error}") from None
+        except (self._errors.ValkeyError, OSError) as error:
+            if isinstance(error, self._errors.ReadOnlyError):
+                # After a failover the name leads to a new primary, which takes a new connection.
+                self._client.connection_pool.disconnect(inuse_connections=False)
+            reason = self._describe(error)
+            raise StorageError(f"The server at {self._address} failed: {reason}") from None
+
+    def _describe(self, error: Exception) -> str:
+        text = str(error).partition(", with args beginning with")[0]
+        for secret in filter(None, self._secrets):
+            text = text.replace(secret, "***")
+        return text
 
 
 def _name(key: str) -> str:
-    return _PREFIX + check_key(key)
+    return PREFIX + check_key(key)
 
 
-def _without_secrets(url: str) -> str:
-    parts = urllib.parse.urlsplit(url)
-    # An "@" after the host means that an unescaped password has cut the address short.
-    cut_short = "@" in parts.path + parts.query + parts.fragment and parts.scheme != "unix"
-    located = parts.path if parts.scheme == "unix" else parts.hostname
-    if parts.scheme not in _SCHEMES or cut_short or not located:
-        raise ValueError
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+def _is_lasting(cause: BaseException | None) -> bool:
+    """Whether a failure to connect means a wrong name or certificate, rather than an outage."""
+    if isinstance(cause, socket.gaierror):
+        return cause.errno != socket.EAI_AGAIN
+    was_cut_off = isinstance(cause, ssl.SSLEOFError | ssl.SSLZeroReturnError | ssl.SSLSyscallError)
+    return isinstance(cause, ssl.SSLError) and not was_cut_off

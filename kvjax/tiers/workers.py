@@ -3,6 +3,7 @@
 import queue
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -14,7 +15,8 @@ class Workers:
     """Runs jobs in order of arrival.
 
     Unlike a `ThreadPoolExecutor`, it refuses work rather than queue without bound, and a job that
-    hangs in a dead file system keeps neither `close` nor the interpreter's exit waiting.
+    hangs in a dead file system keeps neither `close` nor the interpreter's exit waiting. Its
+    threads also end when it is dropped.
     """
 
     def __init__(self, name: str, *, num_threads: int, max_queued: int) -> None:
@@ -27,6 +29,7 @@ class Workers:
         ]
         for thread in self._threads:
             thread.start()
+        self._stop = weakref.finalize(self, _stop, self._queue, num_threads)
 
     def submit(self, job: Callable[[], Any]) -> Future:
         """Never waits: with a full queue, the future has already failed."""
@@ -39,12 +42,16 @@ class Workers:
 
     def close(self, timeout: float) -> None:
         """Let the threads end once the queue is empty, and wait `timeout` seconds for that."""
-        for _ in self._threads:
-            self._queue.put(None)
+        self._stop()
         deadline = time.monotonic() + timeout
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def _stop(jobs: queue.SimpleQueue, num_threads: int) -> None:
+    for _ in range(num_threads):
+        jobs.put(None)
 
 
 def _serve(jobs: queue.SimpleQueue) -> None:

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import types
 
@@ -7,19 +8,47 @@ import pytest
 import kvjax
 from kvjax.errors import PlanError, UnsupportedError
 from kvjax.planning.options import PlanOptions
-from kvjax.pools import device
+from kvjax.pools import cuda_driver, device
 from tests.support.specs import FULL, model
 
 GIB = 2**30
 SPEC = model(*[FULL] * 64)
 
 
-def use_devices(monkeypatch, *stats, platform="gpu", kind="NVIDIA H100"):
+class Driver:
+    """Stands in for libcuda, with these GiB unclaimed on each card."""
+
+    def __init__(self, *unclaimed):
+        self.unclaimed, self.stack = unclaimed, []
+
+    def cuDeviceGet(self, device, ordinal):
+        device._obj.value = ordinal
+        return ordinal >= len(self.unclaimed)
+
+    def cuDevicePrimaryCtxRetain(self, context, device):
+        context._obj.value = device.value + 1
+
+    def cuCtxPushCurrent_v2(self, context):
+        self.stack.append(context.value - 1)
+
+    def cuCtxPopCurrent_v2(self, _):
+        self.stack.pop()
+
+    def cuMemGetInfo_v2(self, free, total):
+        free._obj.value = self.unclaimed[self.stack[-1]] * GIB
+
+
+def use_devices(monkeypatch, *stats, platform="gpu", kind="NVIDIA H100", unclaimed=()):
+    monkeypatch.setattr(cuda_driver, "_driver", functools.cache(lambda: Driver(*unclaimed)))
     devices = [
         types.SimpleNamespace(
-            platform=platform, device_kind=kind, process_index=0, memory_stats=lambda s=s: s
+            platform=platform,
+            device_kind=kind,
+            process_index=0,
+            local_hardware_id=i,
+            memory_stats=lambda s=s: s,
         )
-        for s in stats
+        for i, s in enumerate(stats)
     ]
     monkeypatch.setattr(jax, "local_devices", lambda **_: devices)
 
@@ -43,6 +72,28 @@ def test_the_budget_is_the_least_free_memory_less_a_reserve(monkeypatch):
     assert kvjax.plan(SPEC).budget_bytes == (70 - 12) * GIB
     assert kvjax.plan(SPEC, mem_fraction_static=0.5).budget_bytes == (70 - 50) * GIB
     assert kvjax.plan(SPEC, "1GiB").budget_bytes == GIB
+
+
+@pytest.mark.parametrize(
+    ("pool", "unclaimed", "budget"),
+    [(100, 1, 80 - 12), (25, 200, 80 - 12), (25, 25, 30 - 6)],
+    ids=["preallocated", "growing on an empty card", "growing beside torch"],
+)
+def test_the_budget_counts_what_others_hold(monkeypatch, pool, unclaimed, budget):
+    use_devices(monkeypatch, memory(100, 20) | {"pool_bytes": pool * GIB}, unclaimed=[unclaimed])
+    assert kvjax.plan(SPEC).budget_bytes == budget * GIB
+
+
+def test_a_card_that_another_program_fills_is_named(monkeypatch):
+    use_devices(monkeypatch, memory(100, 0), memory(100, 0), unclaimed=[120, 10])
+    with pytest.raises(PlanError, match=r"10\.00 GiB.*Another program"):
+        kvjax.plan(SPEC)
+
+
+def test_on_cpu_the_budget_follows_the_available_ram(monkeypatch):
+    use_devices(monkeypatch, None, platform="cpu")
+    monkeypatch.setattr(device, "available_ram", lambda: 4 * GIB)
+    assert kvjax.plan(SPEC, mem_fraction_static=1).budget_bytes == GIB
 
 
 def test_a_device_without_figures_asks_for_a_budget(monkeypatch):

@@ -1,12 +1,14 @@
 """Sizes, and what `Tiers` refuses."""
 
+import gc
+import pathlib
 import threading
 
 import jax
 import pytest
 
 import kvjax
-from kvjax.tiers import Tiers, host_pool, page_format
+from kvjax.tiers import Tiers, page_format
 from tests.support.specs import FULL, RECURRENT
 from tests.support.tier_caches import small_plan
 from tests.support.tiered_ops import Faults, SimulatedPages
@@ -35,7 +37,7 @@ def manager():
     ],
 )
 def test_the_host_tier_takes_what_it_was_given(manager, cache, monkeypatch, options, ram, pages):
-    monkeypatch.setattr(host_pool, "available_ram", lambda: ram)
+    monkeypatch.setattr("kvjax.tiers.ram.available_ram", lambda: ram)
     with Tiers(manager, cache, **options) as tiers:
         assert list(manager.stats().tiers.host_capacity.values()) == pages
         assert repr(tiers) == f"Tiers(0 of {sum(pages)} host pages used, storage=None)"
@@ -127,3 +129,47 @@ def test_a_rank_may_not_decide_alone(layer, split, reason):
     with pytest.raises(kvjax.InvalidArgumentError, match="agree must be a function"):
         Tiers(manager, None, device_pages=pages, agree=True)
     Tiers(manager, None, device_pages=pages, agree=lambda values: values).close()
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "127.0.0.1:1",
+        "127.0.0.1",
+        "localhost",
+        "[::1]:1",
+        ":s3cret@127.0.0.1:1",
+        "redis:/:s3cret@127.0.0.1:1",
+        "redis//:s3cret@127.0.0.1:1",
+        "rediis://:s3cret@127.0.0.1:1",
+        "unix:/nonexistent.sock",
+        pathlib.Path("redis://:s3cret@127.0.0.1:1"),
+        pathlib.Path("store/valkeys://:s3cret@127.0.0.1:1"),
+    ],
+    ids=range(11),
+)
+def test_a_mistyped_address_never_becomes_a_folder(manager, cache, tmp_path, monkeypatch, where):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(kvjax.InvalidArgumentError, match="URL") as refusal:
+        Tiers(manager, cache, storage=where)
+    assert "s3cret" not in str(refusal.value)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["redis", "redis/kv", "v1.2", "./run:1", "runs/12:30", "a@b"])
+def test_ordinary_names_are_folders(manager, cache, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    Tiers(manager, cache, storage=name).close()
+    assert (tmp_path / name / "kvjax-v1").is_dir()
+
+
+def test_tiers_that_are_dropped_leave_no_thread(cache, tmp_path):
+    before = set(threading.enumerate())
+    tiers = Tiers(kvjax.CacheManager(PLAN, weight_version="v1"), cache, storage=tmp_path)
+    threads = set(threading.enumerate()) - before
+    del tiers
+    gc.collect()
+    for thread in threads:
+        thread.join(5)
+    assert threads
+    assert not any(thread.is_alive() for thread in threads)

@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from kvjax.tiers.ram import available_ram
+from kvjax.planning.ram import available_ram
 
 CASES = {
     "v2, the parent is tighter": {
@@ -11,6 +11,32 @@ CASES = {
         "sys/fs/cgroup/pod/memory.max": "1000",
         "sys/fs/cgroup/pod/memory.current": "700",
         "sys/fs/cgroup/pod/memory.stat": "anon 500\ninactive_file 200\n",
+    },
+    "v2, clean page cache is free, active or not": {
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/memory.max": "1000",
+        "sys/fs/cgroup/memory.current": "990",
+        "sys/fs/cgroup/memory.stat": "file 800\nshmem 200\nactive_file 500\ninactive_file 100\n"
+        "file_dirty 100\nfile_writeback 10\n",
+    },
+    "v2, throttled below its limit": {
+        "proc/self/cgroup": "0::/",
+        "sys/fs/cgroup/memory.max": "1000",
+        "sys/fs/cgroup/memory.high": "600",
+        "sys/fs/cgroup/memory.current": "100",
+    },
+    "v2, only a parent's memory.high": {
+        "proc/self/cgroup": "0::/a/b",
+        "sys/fs/cgroup/a/memory.max": "max",
+        "sys/fs/cgroup/a/memory.high": "600",
+        "sys/fs/cgroup/a/memory.current": "100",
+    },
+    "v1, with page cache": {
+        "proc/self/cgroup": "4:memory:/",
+        "sys/fs/cgroup/memory/memory.limit_in_bytes": "600",
+        "sys/fs/cgroup/memory/memory.usage_in_bytes": "590",
+        "sys/fs/cgroup/memory/memory.stat": "total_active_file 400\ntotal_inactive_file 100\n"
+        "total_dirty 10\n",
     },
     "v1, mounted at the container's own group": {
         "proc/self/cgroup": "5:cpu:/x\n4:memory:/docker/abc\n",
