@@ -202,7 +202,8 @@ class StorageCalls:
         first_pages = batches[0] if batches else []
         if not self.storage.takes_dates:  # It takes the last call for the newest.
             batches = [batch[::-1] for batch in reversed(batches)]
-        absent, deadline = set(), self.now() + self.timeout / 4
+        absent: set[str] = set()
+        deadline = self.now() + self.timeout / 4
         for batch in batches:
             if self.now() < deadline or first_pages[0] in batch:
                 absent.update(itertools.compress(batch, ~self._exists(batch)))

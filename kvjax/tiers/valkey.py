@@ -32,6 +32,10 @@ class ValkeyStorage(Storage):
     """
 
     takes_dates = True
+    _address: str
+    _client: Any
+    _errors: Any
+    _secrets: list[str]
 
     def __init__(self, url: str, *, timeout: float = 5.0) -> None:
         try:
@@ -114,14 +118,18 @@ class ValkeyStorage(Storage):
             try:
                 return eviction.make_room(dates, max(value.nbytes for _, value in entries))
             except self._errors.ResponseError as error:
-                if isinstance(error, self._errors.NoPermissionError) or "unknown" in str(error):
-                    self._eviction = None
-                    logger.warning(
-                        "The server at %s is left to evict, in a less useful order: %s",
-                        self._address,
-                        self._describe(error),
-                    )
+                self._check_can_order(error)
         return len(entries)
+
+    def _check_can_order(self, reply: object) -> None:
+        """Stop keeping dates if the server is too old for that, or this user may not."""
+        if self._eviction is None or not isinstance(reply, self._errors.ResponseError):
+            return
+        is_unknown = str(reply).startswith(("unknown command", "syntax error"))
+        if is_unknown or isinstance(reply, self._errors.NoPermissionError):
+            self._eviction = None
+            message = "The server at %s is left to evict, in a less useful order: %s"
+            logger.warning(message, self._address, self._describe(reply))
 
     def _pipeline(
         self,
@@ -137,11 +145,13 @@ class ValkeyStorage(Storage):
             for command in (*optional, *commands):
                 pipeline.execute_command(*command)
             # Its own error would quote the value.
-            replies: list[Any] = pipeline.execute(raise_on_error=False)[len(optional) :]
-        for reply in replies:
+            replies: list[Any] = pipeline.execute(raise_on_error=False)
+        for reply in replies[: len(optional)]:
+            self._check_can_order(reply)
+        for reply in replies[len(optional) :]:
             if isinstance(reply, Exception):
                 raise reply
-        return replies
+        return replies[len(optional) :]
 
     def _log_in(self, connection: Any) -> None:
         """Set up a new connection. A reply to that may echo the password, so none is quoted."""

@@ -245,8 +245,9 @@ def test_stale_values_do_not_keep_a_server_full(tmp_path, name):
         assert all(fill(ValkeyStorage(server.url), range(20))[-1])
 
 
-def test_a_user_who_may_not_see_the_memory_can_still_write(tmp_path, caplog):
-    with Server(tmp_path, "--user", "me", "on", ">pw", "+@all", "-info", "~*") as server:
+@pytest.mark.parametrize("barred", ["-info", "-@sortedset"])
+def test_a_user_who_may_not_keep_the_order_can_still_write(tmp_path, caplog, barred):
+    with Server(tmp_path, "--user", "me", "on", ">pw", "+@all", barred, "~*") as server:
         store = ValkeyStorage(f"valkey://me:pw@127.0.0.1:{server.port}")
         assert fill(store, [0]) == [[True] * 20]
         assert caplog.text.count("is left to evict") == 1
