@@ -16,6 +16,8 @@ _FULL_SHARE = 0.9
 _ENTRY_BYTES = 256
 """What a value costs the server beyond its bytes: its name, twice, and the tables."""
 _MAX_KEYS = 256
+_PREFIX_MICROSECONDS = 10**6
+"""How far apart the dates of one prefix's pages can be."""
 
 
 class Eviction:
@@ -23,6 +25,8 @@ class Eviction:
 
     def __init__(self, client: Any) -> None:
         self._client, self._cursor, self._value_bytes = client, 0, 0
+        self._refused_at = 0
+        """The date of the last value that did not fit."""
 
     def make_room(self, dates: Sequence[int], value_bytes: int) -> int:
         """Make room for new values with these dates, the newest first. Returns how many fit.
@@ -31,7 +35,9 @@ class Eviction:
         giving way to stale data would leave nothing of this store.
         """
         self._value_bytes = max(self._value_bytes, value_bytes + _ENTRY_BYTES)
-        cost, count = (value_bytes + _ENTRY_BYTES) * 5 // 4, len(dates)  # The allocator rounds up.
+        cost = (value_bytes + _ENTRY_BYTES) * 5 // 4  # The allocator rounds up.
+        # Room may appear by chance, but the pages after one that did not fit are of no use.
+        count = sum(not 0 <= self._refused_at - date < _PREFIX_MICROSECONDS for date in dates)
         while count:
             memory = self._client.info("memory")
             used = memory.get("used_memory", 0) - memory.get("mem_not_counted_for_evict", 0)
@@ -46,6 +52,7 @@ class Eviction:
                 self._client.pipeline(transaction=False).unlink(*old).zrem(DATES, *old).execute()
             else:  # The last new value is the oldest of all.
                 count -= 1
+                self._refused_at = dates[count]
         return count
 
     def _count_values(self) -> int:
