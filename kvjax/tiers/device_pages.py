@@ -157,7 +157,8 @@ class CachePages:
         return [np.asarray(jnp.copy(array.addressable_data(0))) for array in scales]
 
     def record(self, cache: KVCache, wait: bool) -> Record | None:
-        if not (wait or cache.record.is_ready()) or not self._devices:
+        is_ready = wait or cache.record.is_ready()  # type: ignore[attr-defined]
+        if not is_ready or not self._devices:
             return None
         return records.read(cache.record, self._devices[0])
 
