@@ -45,12 +45,12 @@ class Overlap:
         """
         if (is_forgotten := outstanding > self._most_outstanding).any():
             raise SequenceError(
-                f"{seqs[is_forgotten.argmax()]} has already run a token whose id was never "
+                f"{seqs[int(is_forgotten.argmax())]} has already run a token whose id was never "
                 "appended. Call append() with each sampled token, at most one step late."
             )
         if (is_lost := (outstanding >= 0) & ~was_in_previous).any():
             raise SequenceError(
-                f"The next token of {seqs[is_lost.argmax()]} has not been appended, and the "
+                f"The next token of {seqs[int(is_lost.argmax())]} has not been appended, and the "
                 "previous step did not sample it, so the device does not have it either. Call "
                 "append() first."
             )

@@ -58,6 +58,8 @@ class Batch:
     """[T] in an image bucket: where in its sequence each token's image ends; otherwise 0."""
     counts: jax.Array
     stamp: jax.Array
+    in_step: jax.Array
+    """[1]: whether `begin` found the cache in step with its manager."""
     bucket: Bucket = dataclasses.field(metadata=STATIC)
     placement: Placement | None = dataclasses.field(default=None, metadata=STATIC)
 

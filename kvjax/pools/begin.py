@@ -42,7 +42,7 @@ def begin_step(
         for index in arena.pools if numbers else ():
             pool = new_pools[index].move_pages(*_targets_and_sources(copies, numbers))
             new_pools[index] = pool.move_kv_cache(*_targets_and_sources(moves, numbers))
-    batch = _batch(plan, tuple(new_tables), fields, inputs.bucket)
+    batch = _batch(plan, tuple(new_tables), record, fields, inputs.bucket)
     return tuple(new_pools), tuple(new_tables), record, batch
 
 
@@ -51,7 +51,7 @@ def _targets_and_sources(pairs: Array, numbers: list[int]) -> tuple[Array, Array
     return jnp.where(targets > 0, targets, -1), sources
 
 
-def _batch(plan: Plan, tables: Tables, fields: StepFields, bucket: Bucket) -> Batch:
+def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket: Bucket) -> Batch:
     if bucket.is_decode:
         real = fields.query_lens > 0
         seq, indices = jnp.arange(bucket.num_seqs, dtype=jnp.int32), fields.seq_lens - 1
@@ -92,6 +92,7 @@ def _batch(plan: Plan, tables: Tables, fields: StepFields, bucket: Bucket) -> Ba
         span_ends=fields.span_ends if bucket.kind == "image" else None,
         counts=fields.counts,
         stamp=fields.stamp,
+        in_step=records.has_begun(record, fields.stamp),
         bucket=bucket,
     )
 

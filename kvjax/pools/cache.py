@@ -256,7 +256,9 @@ class KVCache:
             new_pools[index] = pool.with_scales(scales[:, 0], None if is_latent else scales[:, 1])
         record, scaled = self.record, [new_pools[index].scales for index in pools]
         if any(map(is_traced, scaled)):
-            is_refused = jnp.stack([jnp.isnan(each).any() for each in scaled]).any()
+            is_refused = jnp.stack(
+                [jnp.isnan(each).any() for each in jax.tree.leaves(scaled)]
+            ).any()
             size = record_size(self.plan.platform)
             record = records.with_fault(record, size, Fault.NEW_SCALES, is_refused)
         return dataclasses.replace(self, pools=tuple(new_pools), record=record)

@@ -50,8 +50,13 @@ class Site:
         return len(self.batch.positions)
 
     def nan_if_out_of_step(self, x: Array) -> Array:
-        """For use on one device's part, inside `run`."""
-        return records.nan_if_out_of_step(self.record, self.batch.stamp, x)
+        """For one device's part of a kernel's input: XLA fuses this into whatever made `x`."""
+        # Asking the record also catches a cache from before `begin`. XLA does that once for
+        # unrolled layers, but in a loop it would launch a kernel for it in every layer.
+        in_step = self.batch.in_step
+        if not is_traced(self.place.index):
+            in_step = records.has_begun(self.record, self.batch.stamp)
+        return jnp.where(in_step[0], x, jnp.nan)
 
     def run(
         self, fn: Callable[..., Any], args: tuple[Any, ...], splits: tuple[Any, ...], out: Any

@@ -22,9 +22,9 @@ def begin(record: Array, fields: StepFields) -> tuple[Array, Array]:
     return jnp.pad(new, (0, len(record) - _NUM_FIELDS)), order.is_repeat(old, stamp)
 
 
-def nan_if_out_of_step(record: Array, stamp: Array, x: Array) -> Array:
-    """Give this a kernel's input, not its output: XLA then fuses it into whatever made `x`."""
-    return jnp.where(order.has_begun(Record(*record[:_NUM_FIELDS]), Stamp(*stamp)), x, jnp.nan)
+def has_begun(record: Array, stamp: Array) -> Array:
+    """`[1]`: whether one replica is in step, and has begun the step with this stamp."""
+    return order.has_begun(Record(*record[:_NUM_FIELDS]), Stamp(*stamp))[None]
 
 
 def with_fault(record: Array, size: int, fault: order.Fault, condition: Array) -> Array:
