@@ -158,6 +158,7 @@ def test_pages_that_arrived_without_a_step_are_missed_in_a_new_cache(source, tmp
             loaded = tiers.sync(server.cache, wait=True)
         else:
             loaded = Handover(server.manager, server.cache).receive(server.cache, seq, data)
+        loaded = tiers.flush(loaded)
     assert seq.num_computed == 4
     server.cache = kvjax.KVCache.create(DENSE)
     step = server.run(server.prepare(seq))
@@ -223,6 +224,23 @@ def test_step_numbers_wrap_around():
     skipped(server, seq)
     with pytest.raises(OutOfStepError, match="was skipped"):
         server.cache.check(server.manager)
+
+
+def test_layers_under_scan_give_nan_too():
+    @jax.jit
+    def scanned(cache, inputs):
+        cache, batch = cache.begin(inputs)
+
+        def layer(cache, index):
+            cache = cache.write(index, batch, EMBEDDING[:16], EMBEDDING[:16])
+            return cache, kvjax.attend(EMBEDDING[:16], cache, index, batch)
+
+        return jax.lax.scan(layer, cache, jnp.arange(1))[1][0, :4]
+
+    server = Server()
+    step = server.prepare(server.serve())
+    assert np.isfinite(scanned(server.cache, step.inputs)).all()
+    assert np.isnan(scanned(kvjax.KVCache.create(DENSE), step.inputs)).all()
 
 
 def test_a_batch_does_not_go_with_the_cache_from_before_begin():

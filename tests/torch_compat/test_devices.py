@@ -65,7 +65,7 @@ def test_pointers_are_equal_on_both_sides(kv_dtype):
         names = [buffer.name for buffer in cache.plan.pools[0].buffers]
         seen = [lease.views.pages(0, name).data_ptr() for name in names]
         assert seen == before[: len(names)]
-        assert lease.views.page_table().data_ptr() == before[-1]
+        assert lease.views.page_table().data_ptr() == before[-2]
         assert lease.views.pages(0, "k").device == DEVICE
     assert addresses(lease.cache) == before
     tensor = to_torch(lease.cache.pools[0].buffers[0])

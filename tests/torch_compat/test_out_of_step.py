@@ -6,6 +6,7 @@ import pytest
 import kvjax
 from kvjax import MHA, LayerSpec, ModelSpec, OutOfStepError, RecurrentState, StateTensor
 from kvjax.torch_compat import Lease, Loan, TorchKVCache, TorchPages
+from tests.support.torch_caches import DEVICE
 
 STATE = LayerSpec(state=RecurrentState((StateTensor((1,), "float32"),), None))
 SPEC = ModelSpec((LayerSpec(MHA(1, 8, 8)), STATE), 32)
@@ -15,7 +16,7 @@ begin = jax.jit(lambda cache, inputs: cache.begin(inputs)[0], donate_argnums=0)
 
 @pytest.fixture
 def started():
-    views, manager = TorchKVCache.create(PLAN), kvjax.CacheManager(PLAN)
+    views, manager = TorchKVCache.create(PLAN, device=DEVICE), kvjax.CacheManager(PLAN)
     seq = manager.admit(range(30))
     manager.commit(views.begin(manager.prepare([seq], 5)).step)
     return views, manager, seq

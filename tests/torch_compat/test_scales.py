@@ -6,6 +6,7 @@ import torch
 import kvjax
 from kvjax import MHA, InvalidArgumentError, LayerSpec, ModelSpec, Retention
 from kvjax.torch_compat import Lease, SGLangPool, TorchKVCache, TorchPages
+from tests.support.torch_caches import DEVICE
 
 LAYERS = (LayerSpec(MHA(1, 8, 8)), LayerSpec(MHA(1, 8, 8), Retention("window", 8)))
 PLAN = kvjax.plan(ModelSpec(LAYERS, 32), max_total_tokens=64, page_size=4, kv_dtype="fp8_e4m3")
@@ -54,7 +55,7 @@ def test_sglang_sets_each_layers_scale_with_its_first_rows_only():
 
 def test_a_lease_does_not_end_with_changed_scales():
     lease = Lease(kvjax.KVCache.create(PLAN))
-    lease.views.write(0, SLOTS, k=ROWS, v=ROWS)
+    lease.views.write(0, SLOTS.to(DEVICE), k=ROWS.to(DEVICE), v=ROWS.to(DEVICE))
     lease.views.scales(0).fill_(2)
     with pytest.raises(InvalidArgumentError, match="have been put back"):
         lease.close()
