@@ -300,6 +300,14 @@ class CacheManager:
         return self._sharing.chunk_len(seq, check_int("budget", budget, 1))
 
     @exclusive
+    def page_table(self, seq: Sequence, group: int) -> np.ndarray:
+        """The pages that `seq` holds in a full-attention or encoder group, until its next step."""
+        index = check_int("group", group, 0, len(self._plan.groups) - 1)
+        if self._plan.groups[index].retention.kind not in ("full", "encoder"):
+            raise InvalidArgumentError(f"Group {index} keeps a window or a state, not all tokens.")
+        return self._table.held(index, self._table.check_running(seq)).astype(np.int32)
+
+    @exclusive
     def prepare(
         self,
         seqs: Iterable[Sequence],
