@@ -19,7 +19,7 @@ define install
 	@touch $(1)/installed
 endef
 
-.PHONY: demo test lint newest test-newest test-wheel test-tpu check-tpu soak bench clean
+.PHONY: demo test lint newest test-newest test-wheel test-models test-tpu check-tpu soak bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kvjax generate
@@ -43,6 +43,10 @@ test-newest: newest
 # Installs from a built wheel and from a git URL, outside the checkout, and runs each command.
 test-wheel: .venv/installed
 	PYTHON=$(BIN)/python bash tests/packaging/run.sh
+
+# Every causal-LM type of transformers, tiny, through the bridge. MODELS="llama jamba" runs only those.
+test-models: .venv/installed
+	$(BIN)/python -m tests.support.bridge_sweep $(MODELS)
 
 # Compiles for TPUs with libtpu, offline. See docs/tpu.md.
 test-tpu: newest

@@ -1,6 +1,7 @@
 """The transformers bridge beyond parity: other ways to call a model, and what it refuses."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -171,8 +172,8 @@ def test_calls_whose_kv_the_token_ids_do_not_decide_are_refused(monkeypatch):
             patch.setattr(model, "training", True)
             with pytest.raises(UnsupportedError, match=r"model\.eval"):
                 forward(model, bridge.new_cache(), **inputs)
-        with pytest.raises(UnsupportedError, match="cannot be copied"):
-            copy.deepcopy(cache)
+        with pytest.raises(UnsupportedError, match="cannot be pickled"):
+            pickle.dumps(cache)
         with pytest.raises(SequenceError, match="only inside a call of the model"):
             forward(tiny_model("Qwen3"), bridge.new_cache(), **inputs)
 

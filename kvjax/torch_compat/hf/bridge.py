@@ -1,47 +1,59 @@
 """Connects a transformers model to a cache, its manager and its tiers."""
 
-import inspect
+import dataclasses
 import os
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from transformers import PreTrainedModel
 
-from kvjax.errors import InvalidArgumentError, SequenceError, UnsupportedError
+from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.manager import CacheManager
-from kvjax.planning import ModelSpec
 from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype
+from kvjax.planning.plans import Plan
 from kvjax.pools.checks import check_type
 from kvjax.pools.device import plan as make_plan
 from kvjax.prefix.identity import Label, namespace
 from kvjax.tiers import Storage, Tiers
 from kvjax.torch_compat.device_pages import TorchPages
-from kvjax.torch_compat.hf import calls
-from kvjax.torch_compat.hf.caches import PagedCache, PagedEncoderDecoderCache
-from kvjax.torch_compat.hf.grid import Grid
+from kvjax.torch_compat.hf.caches import PagedCache
+from kvjax.torch_compat.hf.fingerprint import Snapshot, config_fields
+from kvjax.torch_compat.hf.passes import Passes
+from kvjax.torch_compat.hf.probe import Abilities, probe
 from kvjax.torch_compat.hf.rows import Backing, Rows
+from kvjax.torch_compat.hf.runner import Runner
+from kvjax.torch_compat.hf.sharing import ModelIdentity, check_fits
 from kvjax.torch_compat.views import TorchKVCache
 
 _DEFAULT_MEMORY = "1GiB"
 
 
-class _Running(NamedTuple):
-    cache: PagedCache
-    call: calls.Call
+class _Probed(NamedTuple):
+    settings: Any
+    abilities: Abilities
+
+
+# A bridge may be made for each lease of a cache, so these two outlast one.
+_probed: weakref.WeakKeyDictionary[torch.nn.Module, _Probed] = weakref.WeakKeyDictionary()
+_first_digests: weakref.WeakKeyDictionary[CacheManager, str] = weakref.WeakKeyDictionary()
+"""For each manager, the model whose KV it caches under the names that a JAX engine uses too."""
 
 
 class TransformersBridge:
     """Gives a transformers model prefix reuse across calls, and the lower tiers.
 
-    Pass `new_cache()` to each `generate`. Until `close`, two hooks on the model show the manager
-    the token ids of calls that have such a cache, and cut off the tokens that it has already.
-    Other calls are left alone. It is for inference, from one thread at a time.
+    Pass `new_cache()` to each `generate`. Until the bridge is closed or dropped, it wraps the
+    model's `forward`, to see the token ids of calls that have such a cache and to cut off those
+    that are cached. Such calls run one at a time, from any thread. Other calls are left alone.
 
     Args:
+        model: A transformers model, or a wrapper around one, such as PEFT's.
         views: A cache for a plan of this model. It may be leased from a JAX engine.
         tiers: Made with `device_pages=TorchPages(views)`.
+
+    Raises:
+        UnsupportedError: In a trial run, the model does not give its own results on this cache.
     """
 
     def __init__(
@@ -49,20 +61,16 @@ class TransformersBridge:
     ) -> None:
         check_type("views", views, TorchKVCache, "TorchKVCache.create or Lease.views")
         check_type("manager", manager, CacheManager, "kvjax.CacheManager")
-        _check_plan(_spec_of(model), views, manager)
-        self._model, self._backing = model, Backing(views, manager, tiers)
-        # Only the decoder is shown the encoder's output in every kind of call.
-        self._module = model.get_decoder() if model.config.is_encoder_decoder else model
-        self._parameters = list(inspect.signature(self._module.forward).parameters)
-        self._batches: dict[weakref.ref[PagedCache], Rows] = {}
-        self._running: _Running | None = None
+        if manager.plan != views.plan:
+            raise InvalidArgumentError("The cache and the manager have different plans.")
+        passes, identity, abilities = _examine(model, views.plan)
+        planned = None
+        if manager in _first_digests or _is_as_planned(passes.model, views.plan):
+            planned = _first_digests.setdefault(manager, identity.digest)
+        backing = Backing(views, manager, tiers)
+        backing.sync()
+        self._runner = Runner(passes, identity, abilities, backing, planned)
         self._owns_tiers = False
-        self._backing.sync()
-        self._undo: list[Callable[[], None]] = [
-            self._module.register_forward_pre_hook(self._before, with_kwargs=True).remove,
-            self._module.register_forward_hook(self._after, always_call=True).remove,
-            *(self._watch(each) for each in model.modules() if hasattr(each, "expand_kv")),
-        ]
 
     @classmethod
     def create(
@@ -80,11 +88,14 @@ class TransformersBridge:
         Args:
             memory: Its size; 1 GiB with neither this nor `max_total_tokens`.
             host_memory: The size of a host tier.
-            storage: A folder, a Valkey or Redis URL, or a `Storage`. It needs a `weight_version`
-                that names the weights.
+            storage: A folder, a Valkey or Redis URL, or a `Storage`. It needs a `weight_version`.
             plan_options: Those of `kvjax.plan`.
         """
-        spec, options = _spec_of(model), dict(plan_options)
+        passes, identity, abilities = _examine(model)
+        passes.close()
+        model, options = passes.model, dict(plan_options)
+        # Through this digest, the keys of stored pages depend on the weights and their dtype.
+        spec = dataclasses.replace(identity.spec, config_digest=identity.digest)
         if options.get("kv_dtype", "auto") == "auto":
             options["kv_dtype"] = model.dtype
         options.setdefault("platform", "gpu" if model.device.type == "cuda" else "cpu")
@@ -94,8 +105,11 @@ class TransformersBridge:
             )
         if memory is None and options.get("max_total_tokens") is None:
             memory = _DEFAULT_MEMORY
+        if not abilities.splits:  # No prefix can be reused, so there is nothing for a tier to keep.
+            options["reuse"], host_memory, storage = False, None, None
         plan = make_plan(spec, memory, **options)
         manager = CacheManager(plan, weight_version=weight_version)
+        _first_digests[manager] = identity.digest
         views, tiers = TorchKVCache.create(plan, device=model.device), None
         if host_memory is not None or storage is not None:
             tiers = Tiers(
@@ -113,44 +127,38 @@ class TransformersBridge:
 
     @property
     def views(self) -> TorchKVCache:
-        return self._backing.views
+        return self._runner.backing.views
+
+    @property
+    def tiers(self) -> Tiers | None:
+        return self._runner.backing.tiers
 
     @property
     def keyword(self) -> str:
         """The argument in which this model takes its cache, under this release of transformers."""
-        names = ("cache", "cache_params")
-        return next((name for name in names if name in self._parameters), "past_key_values")
+        return self._runner.passes.keyword
 
     @property
     def manager(self) -> CacheManager:
-        """For `stats()`, and for `invalidate()` when the weights change."""
-        self._release_dropped()
-        return self._backing.manager
+        """For `stats()`."""
+        self._runner.release_dropped()
+        return self._runner.backing.manager
 
     def new_cache(self, *, salt: Label = None, adapter: Label = None) -> PagedCache:
         """An empty transformers `Cache` for one batch. `salt` and `adapter` are `admit`'s."""
-        if not self._undo:
-            raise SequenceError("This bridge is closed. Make a new one.")
         namespace(salt, adapter, None)
-        rows = Rows(self._backing, {"salt": salt, "adapter": adapter})
-        kind = PagedEncoderDecoderCache if self._model.config.is_encoder_decoder else PagedCache
-        cache = kind(rows, self._model)
-        self._batches[weakref.ref(cache)] = rows
-        return cache
+        return self._runner.cache_for(Rows(self._runner.backing, salt, adapter))
 
     def close(self) -> None:
-        """Unhook the model, release every cache's rows, and finish writing to the lower tiers."""
-        if not self._undo:
-            return
-        while self._undo:
-            self._undo.pop()()
-        while self._batches:
-            self._batches.popitem()[1].release()
-        views, _, tiers = self._backing
-        if tiers is not None:
-            tiers.flush(views)
-            if self._owns_tiers:
-                tiers.close()
+        """Restore the model, release every cache's rows, and finish writing to the lower tiers."""
+        with self._runner.backing.lock:
+            if self._runner.is_closed:
+                return
+            self._runner.close()
+            if self.tiers is not None:
+                self.tiers.flush(self.views)
+                if self._owns_tiers:
+                    self.tiers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -159,92 +167,55 @@ class TransformersBridge:
         self.close()
 
     def __repr__(self) -> str:
-        return f"TransformersBridge({type(self._model).__name__}, {self.manager!r})"
+        return f"TransformersBridge({type(self._runner.model).__name__}, {self.manager!r})"
 
-    def _release_dropped(self) -> None:
-        # Not from a finalizer, which could run in the middle of a call to the manager.
-        for ref in [ref for ref in self._batches if ref() is None]:
-            self._batches.pop(ref).release()
-
-    def _is_mine(self, value: object) -> bool:
-        return isinstance(value, PagedCache) and value._rows.backing is self._backing
-
-    def _before(self, _: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        self._after(None, None, None)  # An interrupt skips the hook after a call.
-        kwargs = {**dict(zip(self._parameters, args, strict=False)), **kwargs}
-        keyword = next((name for name, value in kwargs.items() if self._is_mine(value)), None)
-        if keyword is None:
-            return None
-        if self._module.training:
-            raise UnsupportedError("Cached KV carries no gradient or dropout. Call model.eval().")
-        self._release_dropped()
-        cache = kwargs[keyword]
-        rows, takes_positions = cache._rows, "position_ids" in self._parameters
-        call = calls.read_call(kwargs, self._model.config, rows.width, rows.pads)
-
-        def run_alone(row: int, grid: Grid) -> None:
-            inputs = {keyword: cache, "use_cache": True, **calls.encoder_inputs(kwargs, row)}
-            inputs["input_ids"] = grid.batch.token_ids[None].to(kwargs["input_ids"].device)
-            if takes_positions:
-                inputs["position_ids"] = grid.batch.positions[None].to(inputs["input_ids"].device)
-            if "logits_to_keep" in self._parameters:
-                inputs["logits_to_keep"] = 1
-            cache._load(grid)
-            with torch.no_grad():
-                self._module.forward(**inputs)
-            cache._store(grid)
-            rows.commit()
-
-        self._running = _Running(cache, call)
-        grid = rows.start(call, lambda row: calls.encoder_identity(kwargs, row), run_alone)
-        cache._load(grid)
-        return (), calls.last_columns(kwargs, call, grid.num_new, takes_positions)
-
-    def _after(self, _: Any, args: Any, output: Any) -> None:
-        """Commit the call, or roll it back: torch passes no output if it or `_before` raised."""
-        if self._running is None:
-            return
-        (cache, call), self._running = self._running, None
-        rows = cache._rows
-        try:
-            if output is not None:
-                cache._store(rows.running())
-                rows.commit()
-                rows.width, rows.pads = call.width, call.pads
-                return
-        except BaseException:
-            rows.roll_back()
-            raise
-        rows.roll_back()
-
-    def _watch(self, attention: Any) -> Callable[[], None]:
-        """Note the latents that an MLA layer expands, in case it then caches the result."""
-        expand, before = attention.expand_kv, vars(attention).get("expand_kv")
-
-        def watched(latent: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-            if self._running is not None:
-                cache, layer = self._running.cache, attention.layer_idx
-                if (layer, "attention") in cache._rows.running().unwritten:
-                    vars(cache.layers[layer])["latents"] = latent, rope, expand
-            return expand(latent, rope)
-
-        attention.expand_kv = watched
-        return lambda: (
-            setattr(attention, "expand_kv", before) if before else delattr(attention, "expand_kv")
-        )
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise UnsupportedError("A bridge cannot be copied. Copy the model, and make it a new one.")
 
 
-def _spec_of(model: Any) -> ModelSpec:
-    if not isinstance(model, torch.nn.Module) or not hasattr(model, "config"):
-        raise InvalidArgumentError(f"model must be a transformers model, not {type(model)}.")
-    return ModelSpec.from_hf(model.config)
+def _examine(model: Any, plan: Plan | None = None) -> tuple[Passes, ModelIdentity, Abilities]:
+    passes = Passes(_unwrap(model))
+    try:
+        identity = ModelIdentity(passes.model, passes.module)
+        if plan is not None:
+            check_fits(plan, identity.spec)
+        abilities = _abilities(passes, identity)
+        identity.update(read_weights=True)
+    except BaseException:
+        passes.close()
+        raise
+    return passes, identity, abilities
 
 
-def _check_plan(spec: ModelSpec, views: TorchKVCache, manager: CacheManager) -> None:
-    plan = views.plan
-    if manager.plan != plan:
-        raise InvalidArgumentError("The cache and the manager have different plans.")
-    if plan.tp > 1 or plan.pp > 1 or plan.draft is not None:
-        raise UnsupportedError("A transformers model needs a plan without tp, pp or a draft model.")
-    if plan.spec is None or plan.spec.layers != spec.layers:
-        raise InvalidArgumentError(f"The plan is for {plan.spec}, and the model is {spec}.")
+def _abilities(passes: Passes, identity: ModelIdentity) -> Abilities:
+    model = passes.model
+
+    def settings() -> Any:
+        return config_fields(model.config), model.dtype, Snapshot(passes.module).settings
+
+    if model not in _probed or _probed[model].settings != settings():
+        abilities = probe(passes, identity.spec)
+        _probed[model] = _Probed(settings(), abilities)
+    return _probed[model].abilities
+
+
+def _unwrap(model: Any) -> Any:
+    """The transformers model inside any wrappers. Their `generate` calls it directly."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        configs = getattr(module, "peft_config", {}).values()
+        if any(config.is_prompt_learning for config in configs):
+            raise UnsupportedError(
+                "PEFT's prompt and prefix tuning add tokens that have no ids, by which prefixes "
+                "are known. Use transformers' own cache."
+            )
+        if isinstance(module, PreTrainedModel):
+            return module
+    raise InvalidArgumentError(f"model must be a transformers model, not {type(model)}.")
+
+
+def _is_as_planned(model: Any, plan: Plan) -> bool:
+    """Whether the model can be the one that others who use this plan's manager run."""
+    assert plan.spec is not None
+    has_adapters = any(hasattr(module, "active_adapter") for module in model.modules())
+    dtype = plan.kv_dtype if plan.kv_dtype in UNQUANTIZED else plan.spec.dtype
+    return not has_adapters and canonical_dtype(model.dtype) == dtype

@@ -1,6 +1,7 @@
 """The objects that a model takes as its cache."""
 
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -12,15 +13,28 @@ from kvjax.torch_compat.hf.layers import AttentionLayer, CrossLayer, HybridLayer
 from kvjax.torch_compat.hf.rows import Rows
 
 
+class Owner(Protocol):
+    """What runs the calls that carry a cache."""
+
+    model: Any
+    module: torch.nn.Module
+    """The part of the model that is given the token ids."""
+
+    def run(self, cache: "PagedCache", forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        """Do what `forward(**kwargs)` would with transformers' own cache."""
+
+    def cache_for(self, rows: Rows) -> "PagedCache": ...
+
+
 class PagedCache(Cache):
     """One batch's sequences. They are released when it is reset or dropped, or its `with` ends."""
 
-    def __init__(self, rows: Rows, model: Any) -> None:
-        self._rows, self._like = rows, torch.empty(0, dtype=model.dtype, device=model.device)
+    def __init__(self, rows: Rows, owner: Owner, unsliding: set[int]) -> None:
+        self.rows, self.owner, config = rows, owner, owner.model.config
         # The pool's temporal state is [heads, value, key]; a gated delta net's is the reverse.
-        is_transposed = hasattr(model.config.get_text_config(decoder=True), "linear_key_head_dim")
+        is_transposed = hasattr(config.get_text_config(decoder=True), "linear_key_head_dim")
         layers: list[Any] = [
-            AttentionLayer(rows, layer)
+            AttentionLayer(rows, layer, slides=layer not in unsliding)
             if routes.state is None
             else (HybridLayer if routes.attention else StateLayer)(rows, layer, is_transposed)
             for layer, routes in enumerate(rows.backing.views.plan.routes)
@@ -30,14 +44,14 @@ class PagedCache(Cache):
     @property
     def num_cached(self) -> list[int]:
         """For each row, the prompt tokens that were reused rather than computed."""
-        return list(self._rows.num_cached)
+        return list(self.rows.num_cached)
 
     @property
     def is_compileable(self) -> bool:
         return False
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._rows.past
+        return self.rows.past
 
     def update_compressed_states(
         self, states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -53,23 +67,25 @@ class PagedCache(Cache):
         count = int(tokens_to_remove)
         if count > 0:
             raise InvalidArgumentError(f"crop takes minus the columns to remove, not {count}.")
-        self._rows.keep_columns(max(self._rows.width + count, 0))
+        with self.rows.backing.lock:
+            self.rows.keep_columns(max(self.rows.width + count, 0))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        if self._rows.seqs:
-            given = torch.as_tensor(indices)
-            self._rows.select(
-                (given.nonzero()[:, 0] if given.dtype == torch.bool else given).tolist()
-            )
+        given = torch.as_tensor(indices)
+        chosen = given.nonzero()[:, 0] if given.dtype == torch.bool else given
+        with self.rows.backing.lock:
+            if self.rows.seqs:
+                self.rows.select(chosen.tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(len(self._rows.seqs)).repeat_interleave(repeats))
+        self.batch_select_indices(torch.arange(len(self.rows.seqs)).repeat_interleave(repeats))
 
     def reset(self) -> None:
-        self._rows.release()
+        with self.rows.backing.lock:
+            self.rows.release()
 
     def __enter__(self) -> Self:
         return self
@@ -78,20 +94,27 @@ class PagedCache(Cache):
         self.reset()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({len(self._rows.seqs)} rows, {self._rows.width} columns)"
+        return f"{type(self).__name__}({len(self.rows.seqs)} rows, {self.rows.width} columns)"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
+        """A cache that goes on from here by itself. The two share the pages that they have."""
+        with self.rows.backing.lock:
+            return self.owner.cache_for(self.rows.fork())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise UnsupportedError(
-            "This cache cannot be copied or pickled, and need not be: any new_cache() reuses its "
-            "prefixes."
+            "This cache cannot be pickled or copied shallowly. Use copy.deepcopy, or give the "
+            "bridge a `storage` to keep prefixes beyond this process."
         )
 
-    def _load(self, grid: Grid) -> None:
+    def load(self, grid: Grid) -> None:
+        """Hand the layers what the pool has for a pass that is about to run."""
         for layer in self.layers:
             if isinstance(layer, StateLayer):
-                layer.load(grid, self._like.dtype, self._like.device)
+                layer.load(grid, self.owner.model.dtype, self.owner.model.device)
 
-    def _store(self, grid: Grid) -> None:
+    def store(self, grid: Grid) -> None:
+        """Put into the pool what the layers kept to themselves during the pass."""
         for layer in self.layers:
             if isinstance(layer, StateLayer):
                 layer.store(grid)
@@ -100,12 +123,12 @@ class PagedCache(Cache):
 class PagedEncoderDecoderCache(PagedCache, EncoderDecoderCache):
     """Likewise, with the encoder's keys and values, which are reused whole or not at all."""
 
-    def __init__(self, rows: Rows, model: Any) -> None:
-        PagedCache.__init__(self, rows, model)
-        cross: list[Any] = [CrossLayer(rows, i, self._like) for i in range(len(self.layers))]
+    def __init__(self, rows: Rows, owner: Owner, unsliding: set[int]) -> None:
+        PagedCache.__init__(self, rows, owner, unsliding)
+        cross: list[Any] = [CrossLayer(rows, i, owner.model) for i in range(len(self.layers))]
         EncoderDecoderCache.__init__(self, Cache(layers=self.layers), Cache(layers=cross))
 
-    def _load(self, grid: Grid) -> None:
-        super()._load(grid)
+    def load(self, grid: Grid) -> None:
+        super().load(grid)
         is_stored = not grid.step.inputs.unpack().encoder_writes.any()
         self.is_updated = dict.fromkeys(range(len(self.layers)), is_stored)

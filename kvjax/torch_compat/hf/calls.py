@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.cache_utils import Cache
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
-from kvjax.prefix.identity import EncoderInput, content_digest
+from kvjax.prefix.identity import EncoderInput, Label, content_digest
 from kvjax.torch_compat.codecs import to_bytes
 
 _ENCODER_INPUTS = ("encoder_hidden_states", "encoder_attention_mask")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep"}
+_HARMLESS = {"use_cache", "return_dict", "num_items_in_batch", "is_first_iteration"}
 _PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -27,7 +30,20 @@ class Call:
     width: int
     """The grid's columns, the new ones included."""
     num_wanted: int
-    """How many of the last columns the caller needs outputs for."""
+    """How many of the last columns run together as given. Only those before them are reused."""
+    max_columns: int | None = None
+    """How many may run together at most, if not all."""
+    identities: tuple[Label, ...] = ()
+    """For each row, what computes its KV: the weights, their settings and the row's adapter."""
+    is_private: bool = False
+    """Whether the KV depends on more than that and the tokens, so that no other call may use it."""
+
+    def unsplit(self) -> "Call":
+        """The same call, run in one pass over all its columns."""
+        return dataclasses.replace(self, num_wanted=self.ids.shape[1])
+
+    def private(self) -> "Call":
+        return dataclasses.replace(self.unsplit(), is_private=True)
 
     @property
     def lens(self) -> np.ndarray:
@@ -58,9 +74,17 @@ def read_call(kwargs: dict[str, Any], config: Any, past: int, pads: np.ndarray |
     if not can_cut or per_token or kwargs.get("labels") is not None:
         wanted = ids.shape[1]
     assert wanted is not None
-    call = Call(ids, found, width, wanted)
-    _check_positions(kwargs.get("position_ids"), call)
-    return call
+    return Call(ids, found, width, wanted)
+
+
+def unknown_options(kwargs: dict[str, Any]) -> list[str]:
+    """The arguments, such as `is_causal=False`, that might change the KV."""
+    known = _HARMLESS.union(_UNDERSTOOD, _ENCODER_INPUTS, TOKEN_TYPES, _PER_TOKEN_OUTPUTS)
+    return [
+        name
+        for name, value in kwargs.items()
+        if name not in known and not isinstance(value, Cache | None) and value not in ({}, [])
+    ]
 
 
 def encoder_inputs(kwargs: dict[str, Any], row: int) -> dict[str, Tensor]:
@@ -77,22 +101,26 @@ def encoder_identity(kwargs: dict[str, Any], row: int) -> EncoderInput | None:
 
 
 def last_columns(
-    kwargs: dict[str, Any], call: Call, num_columns: int, takes_positions: bool
+    kwargs: dict[str, Any], call: Call, num_columns: int, add_positions: bool
 ) -> dict[str, Any]:
     """The call's arguments with only its last columns as input."""
     ids = kwargs["input_ids"]
-    cut = {**kwargs, "input_ids": ids[:, -num_columns:]}
-    if takes_positions:
+    by_column = ("input_ids", "position_ids", *TOKEN_TYPES)
+    cut = dict(kwargs)
+    if num_columns < ids.shape[1]:
+        cut |= {n: kwargs[n][..., -num_columns:] for n in by_column if kwargs.get(n) is not None}
+    if add_positions and kwargs.get("position_ids") is None:
         cut["position_ids"] = torch.from_numpy(call.positions(num_columns).clip(0)).to(ids.device)
     return cut
 
 
 def _check_understood(kwargs: dict[str, Any]) -> None:
-    known = _UNDERSTOOD.union(_ENCODER_INPUTS)
+    known = _UNDERSTOOD.union(_ENCODER_INPUTS, _HARMLESS)
     others = [
         name
         for name, value in kwargs.items()
-        if name not in known and (isinstance(value, Tensor) or (isinstance(value, dict) and value))
+        # A processor marks text with token types of 0.
+        if name not in known and _has_data(value) and (name not in TOKEN_TYPES or value.any())
     ]
     if others:
         raise UnsupportedError(
@@ -102,6 +130,12 @@ def _check_understood(kwargs: dict[str, Any]) -> None:
     ids = kwargs.get("input_ids")
     if not isinstance(ids, Tensor) or ids.ndim != 2 or not ids.numel():
         raise InvalidArgumentError("input_ids must be a [rows, tokens] tensor, and not empty.")
+
+
+def _has_data(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_data, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, Tensor | np.ndarray)
 
 
 def _padding(mask: Any, num_rows: int, width: int, known: np.ndarray | None) -> np.ndarray:
@@ -123,11 +157,12 @@ def _padding(mask: Any, num_rows: int, width: int, known: np.ndarray | None) -> 
     return pads
 
 
-def _check_positions(given: Tensor | None, call: Call) -> None:
+def check_positions(given: Tensor | None, call: Call) -> None:
     if given is None:
         return
     wanted = call.positions(call.ids.shape[1])
-    fits = given.shape in (wanted.shape, (1, wanted.shape[1]))
+    # Vision-language models have a position for each axis of an image. For text, all are equal.
+    fits = given.ndim <= 3 and given.shape[-2:] in (wanted.shape, (1, wanted.shape[1]))
     if not fits or ((given.cpu().numpy() != wanted) & (wanted >= 0)).any():
         raise UnsupportedError(
             "Cached KV is shared between calls, so position_ids must count each row's tokens "

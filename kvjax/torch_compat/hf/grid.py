@@ -6,13 +6,27 @@ from torch import Tensor
 
 from kvjax.errors import UnsupportedError
 from kvjax.manager import Step
-from kvjax.planning.layers import Retention
+from kvjax.planning.plans import Plan
 from kvjax.torch_compat.views import TorchKVCache
 
 
-def first_column(retention: Retention, past: int) -> int:
-    """Where the keys start that a layer gets. transformers takes a chunk for a window."""
-    return max(past - retention.num_tokens + 1, 0) if retention.is_local else 0
+def check_no_gradient(*tensors: Tensor) -> None:
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        raise UnsupportedError(
+            "No gradient flows through cached KV. Call the model under torch.no_grad(), or without "
+            "this cache if you need gradients."
+        )
+
+
+def group_of(plan: Plan, layer: int, cross: bool = False) -> int:
+    """The group that has a layer's keys and values, or with `cross` the encoder's."""
+    routes = plan.routes[layer]
+    route = routes.cross_attention if cross else routes.attention
+    if route is None:
+        raise UnsupportedError(
+            f"The model caches {'cross ' * cross}attention in layer {layer}, and the plan has none."
+        )
+    return route.group
 
 
 class Grid:
@@ -34,10 +48,11 @@ class Grid:
         self._pads = past + num_new - self.batch.seq_lens
         real = np.arange(num_new) >= num_new - counts[:, None]
         self._real = None if real.all() else self._upload(np.flatnonzero(real))
-        self._places: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
+        self._places: dict[tuple[int, int, bool], tuple[Tensor, Tensor]] = {}
 
     def write(self, layer: int, *, compact: bool = False, **values: Tensor) -> None:
         """Store `[rows, new columns, ...]`. If `compact`, each row's padding comes last."""
+        check_no_gradient(*values.values())
         real = self._real
         if compact and real is not None:
             counts = np.diff(self.step.query_start_loc)
@@ -47,19 +62,26 @@ class Grid:
         slots = self.batch.slot_mapping[self._name(layer, False)]
         self.views.write(layer, slots, cross=False, **tokens)
 
-    def read(self, layer: int, name: str, like: Tensor, *, compact: bool = False) -> Tensor:
-        """`[rows, columns, ...]` from the layer's first column on; zeros where none is held."""
-        key = self.views._route(layer, "attention").group, compact
+    def read(
+        self, layer: int, name: str, like: Tensor | None, *, first: int = 0, compact: bool = False
+    ) -> Tensor:
+        """`[rows, columns, ...]` from column `first` on; zeros where none is held.
+
+        In memory, heads come before columns, as in transformers' own cache.
+        """
+        key = group_of(self.views.plan, layer), first, compact
         if key not in self._places:
             self._places[key] = self._locate(*key)
         slots, absent = self._places[key]
-        rows = self.views.read(layer, slots, name).to(like.dtype)
-        return rows.masked_fill_(absent.view(*absent.shape, *[1] * (rows.ndim - 2)), 0).to(
-            like.device
-        )
+        rows = self.views.read(layer, slots, name)
+        rows = rows if like is None else rows.to(like)
+        result = rows.new_empty(rows.transpose(1, -2).shape).transpose(1, -2)
+        absent = absent.view(*absent.shape, *[1] * (rows.ndim - 2)).to(rows.device)
+        return torch.where(absent, rows.new_zeros(()), rows, out=result)
 
     def write_cross(self, layer: int, **values: Tensor) -> None:
         """Store `[rows, encoder tokens, H, D]` for the rows that do not have theirs yet."""
+        check_no_gradient(*values.values())
         writers, slots = self.batch.encoder_writes, self.batch.slot_mapping[self._name(layer, True)]
         tokens = {
             name: x.to(self.views.device)[writers].flatten(0, 1) for name, x in values.items()
@@ -80,10 +102,9 @@ class Grid:
                 "this model's config, and call it with use_cache=True."
             )
 
-    def _locate(self, group: int, compact: bool) -> tuple[Tensor, Tensor]:
+    def _locate(self, group: int, first: int, compact: bool) -> tuple[Tensor, Tensor]:
         chosen, table = self.views.plan.groups[group], self.batch.block_table
-        first, end = first_column(chosen.retention, self.past), self.past + self.num_new
-        columns = torch.arange(first, end, device=self.views.device)
+        columns = torch.arange(first, self.past + self.num_new, device=self.views.device)
         index = columns - self._pads[:, None] * (not compact)
         held_from = self._upload(chosen.retention.first_needed(self._starts))
         absent = (index < held_from[:, None]) | (index >= self.batch.seq_lens[:, None])
@@ -94,8 +115,7 @@ class Grid:
         return table.gather(1, index // size) * size + index % size
 
     def _name(self, layer: int, cross: bool) -> str:
-        route = self.views._route(layer, "cross_attention" if cross else "attention")
-        return self.views.plan.groups[route.group].name
+        return self.views.plan.groups[group_of(self.views.plan, layer, cross)].name
 
     def _upload(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.views.device)

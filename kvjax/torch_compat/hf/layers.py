@@ -9,25 +9,30 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from kvjax.errors import UnsupportedError
 from kvjax.planning.layers import MHA, MLA, RecurrentState, Retention
-from kvjax.torch_compat.hf.grid import Grid, first_column
+from kvjax.torch_compat.hf.grid import Grid, check_no_gradient
 from kvjax.torch_compat.hf.rows import Rows
 
 Expand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class AttentionLayer(CacheLayerMixin):
-    """Takes and gives `[rows, heads, columns, width]`; for MLA, latents and rotary parts."""
+    """Takes and gives `[rows, heads, columns, width]`; for MLA, latents and rotary parts.
+
+    Args:
+        slides: Whether transformers' own cache drops what has left this layer's window. If not,
+            the model expects all columns and masks them itself, as GPT-Neo does.
+    """
 
     is_compileable = supports_early_init = False
     is_croppable = True
 
-    def __init__(self, rows: Rows, layer: int) -> None:
-        self._rows, self._layer, self.is_initialized = rows, layer, True
-        plan = rows.backing.views.plan
+    def __init__(self, rows: Rows, layer: int, slides: bool) -> None:
+        self._rows, self._layer, plan = rows, layer, rows.backing.views.plan
         route = plan.routes[layer].attention
+        self.is_initialized = route is not None
         self._retention = plan.groups[route.group].retention if route else Retention()
         self._format = plan.pools[route.pool].format if route else None
-        self.is_sliding = self._retention.is_local
+        self.is_sliding = self._retention.is_local and slides
         self.latents: tuple[Tensor, Tensor, Expand] | None = None
         """What the model last expanded to heads, and how."""
 
@@ -50,7 +55,8 @@ class AttentionLayer(CacheLayerMixin):
         grid.unwritten.discard((layer, "attention"))
         if not isinstance(self._format, MLA):
             grid.write(layer, k=key_states.transpose(1, 2), v=value_states.transpose(1, 2))
-            k, v = grid.read(layer, "k", key_states), grid.read(layer, "v", value_states)
+            k = grid.read(layer, "k", key_states, first=self._first_column)
+            v = grid.read(layer, "v", value_states, first=self._first_column)
             return k.transpose(1, 2), v.transpose(1, 2)
         if latents is None:
             return self._update_latents(grid, key_states, value_states, self._format.kv_lora_rank)
@@ -61,27 +67,35 @@ class AttentionLayer(CacheLayerMixin):
     def update_indexer(self, keys: Tensor, compact: bool = False) -> Tensor:
         grid = self._rows.running()
         grid.write(self._layer, index=keys, compact=compact)
-        return grid.read(self._layer, "index", keys, compact=compact)
+        return grid.read(self._layer, "index", keys, first=self._first_column, compact=compact)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        first = first_column(self._retention, self._rows.past)
-        return self._rows.past - first + query_length, first
+        return self._rows.past - self._first_column + query_length, self._first_column
 
     def get_seq_length(self) -> int:
         return self._rows.past
 
     def get_max_length(self) -> int:
-        return self._retention.num_tokens or -1
+        return self._retention.num_tokens if self.is_sliding else -1
+
+    @property
+    def _first_column(self) -> int:
+        """Where the keys start that the model gets. transformers takes a chunk for a window."""
+        return max(self._rows.past - self._retention.num_tokens + 1, 0) if self.is_sliding else 0
 
     def _copy(self, name: str) -> Tensor | None:
-        is_plain = isinstance(self._format, MHA) and not self.is_sliding
-        return self._rows.read_between_calls(self._layer, name) if is_plain else None
+        if not isinstance(self._format, MHA) or self._retention.is_local:
+            return None
+        if (grid := self._rows.grid) is None:
+            return self._rows.read_between_calls(self._layer, name)
+        held = grid.read(self._layer, name, None).transpose(1, 2)
+        return held[:, :, : grid.past] if (self._layer, "attention") in grid.unwritten else held
 
     def _update_latents(
         self, grid: Grid, latent: Tensor, rope: Tensor, rank: int
     ) -> tuple[Tensor, Tensor]:
         grid.write(self._layer, kv=torch.cat([latent, rope], -1).transpose(1, 2))
-        rows = grid.read(self._layer, "kv", latent).transpose(1, 2)
+        rows = grid.read(self._layer, "kv", latent, first=self._first_column).transpose(1, 2)
         return rows[..., :rank], rows[..., rank:]
 
 
@@ -96,27 +110,33 @@ class StateLayer(LinearAttentionLayer):
     device: Any
 
     def __init__(self, rows: Rows, layer: int, is_transposed: bool) -> None:
-        self._rows, self._layer, self._is_transposed = rows, layer, is_transposed
+        self._rows, self._layer = rows, layer
         plan = rows.backing.views.plan
-        route = rows.backing.views._route(layer, "state")
+        route = plan.routes[layer].state
+        assert route is not None
         state = plan.pools[route.pool].format
         assert isinstance(state, RecurrentState)
         self._state, self._group = state, plan.groups[route.group].name
+        # Delta attention has three windows `[inputs, channels]` in the pool, and one in the model.
+        self._is_delta = len(state.conv) == 3
+        self._is_transposed = is_transposed or self._is_delta
         self.unload()
 
     def unload(self) -> None:
-        LinearAttentionLayer.__init__(self, number_of_states=max(len(self._state.conv), 1))
+        LinearAttentionLayer.__init__(self, number_of_states=1)
 
     def load(self, grid: Grid, dtype: torch.dtype, device: torch.device) -> None:
         self.unload()
         if grid.is_fresh:
             return
         slots, self.dtype, self.device = grid.batch.state_slots[self._group], dtype, device
-        for index in range(len(self._state.conv)):
-            window = grid.views.pages(self._layer, f"conv{index}")[slots].to(device, dtype)
-            self.conv_states[index] = torch.nn.functional.pad(window, (1, 0))
-            self.conv_kernel_size[index] = window.shape[-1] + 1
-            self.is_conv_states_initialized[index] = True
+        if self._state.conv:
+            names = [f"conv{index}" for index in range(len(self._state.conv))]
+            window = torch.cat([grid.views.pages(self._layer, name)[slots] for name in names], -1)
+            window = (window.mT if self._is_delta else window).to(device, dtype)
+            self.conv_states[0] = torch.nn.functional.pad(window, (1, 0)).contiguous()
+            self.conv_kernel_size[0] = window.shape[-1] + 1
+            self.is_conv_states_initialized[0] = True
         if self._state.temporal is not None:
             state = grid.views.pages(self._layer, "temporal")[slots].to(device)
             self.recurrent_states[0] = state.mT.contiguous() if self._is_transposed else state
@@ -134,7 +154,8 @@ class StateLayer(LinearAttentionLayer):
                     f"Layer {self._layer} keeps a {name} state of {list(state.shape[1:])}, and the "
                     f"plan has {list(pages.shape[1:])}. Plan from this model's config."
                 )
-            pages[slots] = state.detach().to(pages)
+            check_no_gradient(state)
+            pages[slots] = state.to(pages)
         grid.unwritten.discard((self._layer, "state"))
         self.unload()
 
@@ -142,8 +163,10 @@ class StateLayer(LinearAttentionLayer):
         return self._rows.past
 
     def _results(self) -> dict[str, Tensor | None]:
-        windows = [self.conv_states[index] for index in range(len(self._state.conv))]
-        results = {f"conv{i}": None if w is None else w[..., 1:] for i, w in enumerate(windows)}
+        results: dict[str, Tensor | None] = dict.fromkeys(self._state.tensors)
+        if self._state.conv and (window := self.conv_states[0]) is not None:
+            parts = window[..., 1:].mT.chunk(3, -1) if self._is_delta else [window[..., 1:]]
+            results |= {f"conv{index}": part for index, part in enumerate(parts)}
         if self._state.temporal is not None:
             state = self.recurrent_states[0]
             results["temporal"] = state.mT if state is not None and self._is_transposed else state
@@ -154,7 +177,7 @@ class HybridLayer(StateLayer, AttentionLayer):
     """A layer with both attention and recurrent state."""
 
     def __init__(self, rows: Rows, layer: int, is_transposed: bool) -> None:
-        AttentionLayer.__init__(self, rows, layer)
+        AttentionLayer.__init__(self, rows, layer, slides=True)
         StateLayer.__init__(self, rows, layer, is_transposed)
 
 
@@ -163,8 +186,8 @@ class CrossLayer(CacheLayerMixin):
 
     is_sliding = supports_early_init = False
 
-    def __init__(self, rows: Rows, layer: int, like: Tensor) -> None:
-        self._rows, self._layer, self._like, self.is_initialized = rows, layer, like, True
+    def __init__(self, rows: Rows, layer: int, model: Any) -> None:
+        self._rows, self._layer, self._model, self.is_initialized = rows, layer, model, True
 
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
@@ -188,8 +211,7 @@ class CrossLayer(CacheLayerMixin):
         return self.get_seq_length(), 0
 
     def get_seq_length(self) -> int:
-        seqs = self._rows.seqs
-        return seqs[0]._identity.encoder_len if seqs else 0
+        return self._rows.encoder_len if self._rows.seqs else 0
 
     def get_max_length(self) -> int:
         return -1
@@ -197,4 +219,5 @@ class CrossLayer(CacheLayerMixin):
     def _read(self, name: str) -> Any:
         if self._rows.grid is None:
             return self._rows.read_between_calls(self._layer, name, cross=True)
-        return self._rows.grid.read_cross(self._layer, name).to(self._like).transpose(1, 2)
+        held = self._rows.grid.read_cross(self._layer, name)
+        return held.to(self._model.device, self._model.dtype).transpose(1, 2)

@@ -1,0 +1,134 @@
+"""A digest of all that can be seen of a model and decides its KV: its weights and its settings."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+_SCALARS = (bool, int, float, str, type(None), torch.dtype)
+# Attributes of a module that do not bear on its results, and private ones of PEFT that do.
+_IRRELEVANT = {"training", "name_or_path", "hf_device_map", "warnings_issued", "rope_deltas"}
+_PEFT_SWITCHES = {"_active_adapter", "_disable_adapters"}
+_CHECKSUM_WIDTH = 1021
+"""A prime, so that the checksum's rows do not line up with those of a weight."""
+
+
+class Snapshot:
+    """The modules and tensors of a model, as they are when it is taken."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self.modules = dict(model.named_modules())
+        self.settings: list[Any] = []
+        """Each module's class and plain attributes, such as an adapter's scale."""
+        self.tensors: dict[str, Tensor] = {}
+        for path, module in self.modules.items():
+            if _follows_length(module):
+                continue
+            self.settings.append((path, type(module).__qualname__, _attributes(module)))
+            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+                if tensor is not None:
+                    self.tensors.update(_plain_tensors(f"{path}.{name}", tensor))
+
+    def stamp(self) -> list[Any]:
+        """A cheap value that changes with all but a write to a part of a tensor through `.data`."""
+        stamp, samples = [self.settings], collections.defaultdict(list)
+        for tensor in self.tensors.values():
+            stamp.append([tensor.data_ptr(), tensor.dtype, version(tensor)])
+            if not tensor.is_meta:
+                flat = _in_memory_order(tensor)
+                samples[tensor.device, tensor.dtype].append(flat[:: len(flat) // 7 + 1])
+        return [*stamp, *(_to_host(torch.cat(group)) for group in samples.values())]
+
+    def digest(self) -> str:
+        """Reads all the weights. Equal models have equal digests, in any process."""
+        digest = xxhash.xxh3_128(repr(self.settings).encode())
+        for name, tensor in self.tensors.items():
+            digest.update(repr((name, tensor.dtype, tensor.shape, tensor.stride())).encode())
+            if not tensor.is_meta:
+                digest.update(_checksum(tensor))
+        return digest.hexdigest()
+
+
+def version(tensor: Tensor) -> int:
+    """How often a tensor was written in place, as far as torch counts."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def plain(value: Any) -> Any:
+    """A copy of what a value has of numbers and text. Any other object is reduced to a name."""
+    if isinstance(value, _SCALARS):
+        return value
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(repr(plain(item)) for item in value)
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def config_fields(config: PreTrainedConfig) -> dict[str, Any]:
+    """Like `to_dict`, but fast enough for every call."""
+    return {
+        name: config_fields(value) if isinstance(value, PreTrainedConfig) else plain(value)
+        for name, value in vars(config).items()
+    }
+
+
+def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    found = {
+        name: plain(value)
+        for name, value in vars(module).items()
+        if (name[0] != "_" or name in _PEFT_SWITCHES)
+        and name not in _IRRELEVANT
+        # A method that was replaced on this module alone is the business of hooks.py.
+        and not (callable(value) and hasattr(type(module), name))
+    }
+    attention = getattr(vars(module).get("config"), "_attn_implementation", None)
+    return {**found, "forward": plain(type(module).forward), "attention": attention}
+
+
+def _follows_length(module: torch.nn.Module) -> bool:
+    """Whether it is a rope that rewrites its own frequencies. The config stands for it."""
+    kinds = str(vars(module).get("rope_type"))
+    return "dynamic" in kinds or "longrope" in kinds
+
+
+def _plain_tensors(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """The tensor, or those inside it if it is a wrapper, as quantised weights can be."""
+    if not hasattr(tensor, "__tensor_flatten__"):
+        yield name, tensor
+        return
+    for inner in tensor.__tensor_flatten__()[0]:
+        if isinstance(part := getattr(tensor, inner), Tensor):
+            yield from _plain_tensors(f"{name}.{inner}", part)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    if not tensor.is_contiguous():
+        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
+    return tensor.detach().contiguous().view(-1)
+
+
+def _checksum(tensor: Tensor) -> bytes:
+    """The sums of the rows and of the columns of its 64-bit words, and the bytes left over.
+
+    They are computed where the tensor is. Both sums are needed to notice values changing places.
+    """
+    data = _in_memory_order(tensor).view(torch.uint8)
+    end = len(data) - len(data) % (8 * _CHECKSUM_WIDTH)
+    if not end:
+        return _to_host(data)
+    if data.data_ptr() % 8 or data.storage_offset() % 8:
+        data = data.clone()
+    words = data[:end].view(torch.int64).view(-1, _CHECKSUM_WIDTH)
+    sums = torch.cat([words.sum(0), words.sum(1)])
+    return _to_host(torch.cat([sums.view(torch.uint8), data[end:]]))
+
+
+def _to_host(flat: Tensor) -> bytes:
+    return flat.view(torch.uint8).cpu().numpy().tobytes()

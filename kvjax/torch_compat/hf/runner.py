@@ -1,0 +1,146 @@
+"""What a bridge and its caches share. It lives, with the pool, as long as any of them does."""
+
+import functools
+import logging
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from kvjax.errors import ConcurrentUseError, SequenceError, UnsupportedError
+from kvjax.torch_compat.hf import calls, sharing
+from kvjax.torch_compat.hf.caches import PagedCache
+from kvjax.torch_compat.hf.hooks import HookActedError, Hooks
+from kvjax.torch_compat.hf.passes import Passes
+from kvjax.torch_compat.hf.probe import Abilities
+from kvjax.torch_compat.hf.rows import Backing, Rows
+
+_log = logging.getLogger("kvjax.torch")
+
+_HOOK_ACTS = "a hook changes a module's input or output"
+
+
+class Runner:
+    """Runs the calls that carry its caches, one at a time.
+
+    Args:
+        planned: The model's digest in the state that the plan and the manager stand for, if any.
+            KV of every other state is cached under that state's digest.
+    """
+
+    def __init__(
+        self,
+        passes: Passes,
+        identity: sharing.ModelIdentity,
+        abilities: Abilities,
+        backing: Backing,
+        planned: str | None,
+    ) -> None:
+        self.model, self.module, self.passes = passes.model, passes.module, passes
+        self.backing, self._identity, self._abilities = backing, identity, abilities
+        self._planned, self._dtype = planned, self.model.dtype
+        self._batches: dict[weakref.ref[PagedCache], Rows] = {}
+        self._is_running = self.is_closed = False
+        self._idle_hooks: set[Any] = set()
+        """The code of hooks that have left a whole prompt alone."""
+        self._acting_hooks: set[Any] = set()
+        """The code of hooks that have changed something."""
+        self._reported: set[str] = set()
+
+    def cache_for(self, rows: Rows) -> PagedCache:
+        with self.backing.lock:
+            self._check_open()
+            cache = self.passes.new_cache(rows, self)
+            self._batches[weakref.ref(cache)] = rows
+            return cache
+
+    def run(self, cache: PagedCache, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        with self.backing.lock:
+            self._check_open()
+            if self._is_running:
+                raise ConcurrentUseError(
+                    "A call with one of this bridge's caches was made from inside another. Make "
+                    "the inner one without such a cache."
+                )
+            self.release_dropped()
+            self._is_running = True
+            try:
+                return self._run(cache, forward, kwargs)
+            finally:
+                self._is_running = False
+
+    def release_dropped(self) -> None:
+        """Not from a finalizer, which could run in the middle of a call to the manager."""
+        if not self.backing.lock.acquire(blocking=False):
+            return  # Another thread is in a call. A reader of statistics need not wait for it.
+        try:
+            for ref in [ref for ref in self._batches if ref() is None]:
+                self._batches.pop(ref).release()
+        finally:
+            self.backing.lock.release()
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.passes.close()
+        while self._batches:
+            self._batches.popitem()[1].release()
+
+    def _check_open(self) -> None:
+        if self.is_closed:
+            raise SequenceError("This bridge is closed. Make a new one.")
+
+    def _run(self, cache: PagedCache, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        rows, plan = cache.rows, self.backing.manager.plan
+        # With use_cache=False, `generate` passes all the tokens at every step.
+        starts_over = kwargs.get("use_cache") is False
+        past, pads = (0, None) if starts_over else (rows.width, rows.pads)
+        call = calls.read_call(kwargs, self.model.config, past, pads)
+        is_prompt = call.ids.shape[1] > 1
+        snapshot = self._identity.update(read_weights=is_prompt or not past)
+        sharing.check_is_inference(snapshot, kwargs)
+        sharing.check_fits(plan, self._identity.spec)
+        sharing.check_dtype(plan, self._dtype, self.model.dtype)
+        if self._abilities.splits:
+            calls.check_positions(kwargs.get("position_ids"), call)
+        elif past and is_prompt:
+            raise UnsupportedError(
+                f"{type(self.model).__name__} gives other results when a prompt comes in parts. "
+                "Pass the whole conversation to a new_cache()."
+            )
+        hooks = Hooks(self.module, snapshot.modules.values())
+        digest = None if self._identity.digest == self._planned else self._identity.digest
+        call = sharing.with_identities(call, digest, self.model.device, hooks.adapter_names)
+        if starts_over:
+            rows.release()
+        obstacle = sharing.obstacle(self._abilities, self._identity.spec, call, kwargs)
+        if hooks.has_unobservable:
+            obstacle = "a global hook or a module's replaced method may change the KV"
+        elif hooks.codes & self._acting_hooks:
+            obstacle = _HOOK_ACTS
+        elif past and call.identities != rows.identities:
+            obstacle = "the model has changed since this cache was filled"
+        run = functools.partial(
+            self.passes.run,
+            cache,
+            forward,
+            kwargs,
+            add_positions=sharing.adds_positions(self._abilities, call),
+            for_row=hooks.for_row,
+        )
+        if obstacle is None:
+            try:
+                with hooks.watching():
+                    # A new hook may act only on tokens that a hit would skip, so it sees them all.
+                    output, _ = run(call if hooks.codes <= self._idle_hooks else call.unsplit())
+            except HookActedError as error:
+                self._acting_hooks |= error.codes
+                obstacle = _HOOK_ACTS
+            else:
+                if is_prompt and not past:
+                    self._idle_hooks |= hooks.codes
+                if is_prompt or not (call.lens % plan.page_size).all():
+                    self.backing.store(rows.seqs)
+                return output
+        if obstacle not in self._reported:
+            self._reported.add(obstacle)
+            _log.warning("A call reuses no KV and leaves none for others, because %s.", obstacle)
+        return run(call.private())[0]
