@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import math
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
 from typing import NoReturn
@@ -12,6 +11,7 @@ import jax
 import numpy as np
 
 import kvjax
+from kvjax.engine.interrupts import clean_interrupts
 from kvjax.engine.model import Llama
 from kvjax.engine.requests import EngineStats, Request, Sampling, reason_to_finish, sample_seeds
 from kvjax.engine.runner import Choice, Runner
@@ -266,13 +266,10 @@ class Engine:
         self._recover()
         self._needs_recovery = True
         try:
-            yield
+            with clean_interrupts():
+                yield
         except kvjax.TooManySequencesError:
             self._needs_recovery = False  # The caller's own sequences hold every row.
-            raise
-        except KeyboardInterrupt as interrupt:
-            # A notebook keeps the traceback, whose frames may hold a step's result: a whole cache.
-            traceback.clear_frames(interrupt.__traceback__)
             raise
         self._needs_recovery = False
 
@@ -282,7 +279,8 @@ class Engine:
             return
         self._in_flight = None
         self.manager.reset()
-        self._runner.replace_cache()
+        with clean_interrupts():
+            self._runner.replace_cache()
         self._finish_update()
         self._scheduler.start_over()
         self._needs_recovery = False

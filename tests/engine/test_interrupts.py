@@ -12,6 +12,7 @@ from jax.sharding import AxisType
 
 import kvjax
 from kvjax.engine import Engine, Sampling, random_model, runner
+from kvjax.testing import assert_no_recompile
 from tests.support.tiny_models import (
     CONFIG,
     assert_same_output,
@@ -200,6 +201,18 @@ def test_a_lost_cache_leaves_the_tiers_right(expected, lose_next_cache, tmp_path
         reader.tiers.flush(reader.cache)
 
 
+def test_an_interrupt_inside_jax_stays_an_interrupt(expected, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    engine = make_engine(tiny_model())  # Its plan equals the one that the steps were compiled for.
+    with monkeypatch.context() as patch:
+        patch.setattr(kvjax.Plan, "__eq__", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate(PROMPTS, SAMPLING)
+    assert_as_new(engine, expected)
+
+
 def test_reset_cancels_everything_and_empties_the_cache(expected):
     engine, requests = under_way(make_engine(tiny_model()), 3)
     engine.cache.release()
@@ -252,3 +265,22 @@ def test_logits_that_are_not_finite_end_only_their_request(expected, overlap):
     finish(engine)
     assert (victim.finish_reason, victim.token_ids) == ("cancelled", [])
     assert_same_output(requests, expected)
+
+
+def test_an_interrupted_compilation_happens_only_once_more():
+    def trace(frame, *_):
+        if frame.f_code.co_name == "lower_jaxpr_to_module":
+            raise KeyboardInterrupt
+
+    engine = make_engine(tiny_model(), max_running_requests=1, max_total_tokens=12)
+    prompts, sampling, before = [[1]], Sampling(max_new_tokens=4), sys.gettrace()
+    sys.settrace(trace)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate(prompts, sampling)
+    finally:
+        sys.settrace(before)
+    first = engine.generate(prompts, sampling)
+    engine.reset()
+    with assert_no_recompile():
+        assert_same_output(engine.generate(prompts, sampling), first)
