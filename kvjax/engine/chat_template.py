@@ -11,6 +11,7 @@ import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
+import jinja2.utils
 
 import kvjax
 
@@ -67,7 +68,8 @@ def _compile(source: str) -> jinja2.Template:
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
-    sandbox.globals.update(raise_exception=_refuse, strftime_now=_format_now, dict=_DictMaker())
+    sandbox.globals.update(raise_exception=_refuse, strftime_now=_format_now)
+    sandbox.globals.update(dict=_DictMaker(), namespace=_Namespace)
     sandbox.filters["tojson"] = _to_json
     try:
         return sandbox.from_string(source)
@@ -91,6 +93,20 @@ class _DictMaker:
 
     __call__: Any = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+
+class _Namespace(jinja2.utils.Namespace):
+    """Refuses names such as `__html__`, which Python would call from outside the sandbox."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if isinstance(name, str) and name.startswith("_"):
+            raise jinja2.sandbox.SecurityError(f"the name {name!r} is unsafe in a namespace")
+        super().__setitem__(name, value)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: Any = None, **options: Any) -> str:

@@ -184,6 +184,8 @@ def test_where_the_chat_template_comes_from(folder):
         ("{{ raise_exception('No system role') }}", "No system role"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.clear() }}", "unsafe"),
+        ("{{ namespace(_a=1) }}", "unsafe"),
+        ("{% set n = namespace() %}{% set n._a = 1 %}", "unsafe"),
         ("{{ dict.clear(messages[0]) }}", "unsafe|no attribute"),
     ],
 )
