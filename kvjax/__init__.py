@@ -37,6 +37,7 @@ from kvjax.planning import (
     Plan,
     RecurrentState,
     Retention,
+    Role,
     StateTensor,
 )
 from kvjax.planning.buckets import Bucket
@@ -99,6 +100,7 @@ __all__ = [
     "RecurrentState",
     "ReqToTokenPool",
     "Retention",
+    "Role",
     "SWATokenToKVPoolAllocator",
     "Sequence",
     "SequenceError",

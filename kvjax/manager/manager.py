@@ -402,6 +402,11 @@ class CacheManager:
         """Raise `AuditError`, naming the owner, if a page is lost or doubly owned."""
         audit(self._table, self._tree, self._open.steps, self._sharing)
 
+    def free_pages(self, arena: int) -> np.ndarray:
+        """The pages of one of `plan.arenas` that nothing holds or caches."""
+        group = [each.arena for each in self._plan.groups].index(arena)
+        return self._table.ledgers[group].free.peek().copy()
+
     def stats(self) -> Stats:
         """Take a snapshot. Unlike the other methods, this one may be called from any thread."""
         with self._guard.state:

@@ -62,8 +62,13 @@ class Step:
         self._status = "prepared"
 
     @property
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         return self._buckets.plan
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether the step is neither committed nor cancelled."""
+        return self._status == "prepared"
 
     @property
     def _reservation(self) -> Reservation:
@@ -155,7 +160,7 @@ class Step:
                 "A step's pages can be read only until it is committed or cancelled, or one of "
                 "its sequences is released."
             )
-        names = {t: self._plan.groups[t].name for t in allowed}
+        names = {t: self.plan.groups[t].name for t in allowed}
         for t, name in names.items():
             if group in (t, name):
                 return t
@@ -174,7 +179,7 @@ def stack_inputs(steps: Iterable[Step]) -> StepInputs:
     if not steps or not all(isinstance(step, Step) for step in steps):
         raise InvalidArgumentError("stack_inputs takes one Step per replica; see prepare([], []).")
     buckets = steps[0]._buckets
-    if any(step._plan.buckets != buckets.plan.buckets for step in steps):
+    if any(step.plan.buckets != buckets.plan.buckets for step in steps):
         raise InvalidArgumentError("The steps come from managers with different plans.")
     bucket = buckets.choose_common([step._needs for step in steps])
     return StepInputs(np.stack([repack(step.inputs, bucket) for step in steps]), bucket)

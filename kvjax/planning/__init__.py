@@ -1,7 +1,8 @@
 """Layer specs, config readers, layouts and the memory plan. Never imports JAX."""
 
-from kvjax.planning.formats import pool_layout
-from kvjax.planning.layers import MHA, MLA, LayerSpec, RecurrentState, Retention, StateTensor
+from kvjax.planning.formats import MHA, MLA, RecurrentState, StateTensor
+from kvjax.planning.layers import LayerSpec, Retention, Role
+from kvjax.planning.layout import pool_layout
 from kvjax.planning.planner import plan
 from kvjax.planning.plans import Plan
 from kvjax.planning.spec import ModelSpec
@@ -14,6 +15,7 @@ __all__ = [
     "Plan",
     "RecurrentState",
     "Retention",
+    "Role",
     "StateTensor",
     "plan",
     "pool_layout",

@@ -1,191 +1,248 @@
-"""Which buffers hold each format, in each kv dtype, on each platform."""
+"""Formats: what a layer stores for each token, or for each sequence, whatever the platform."""
 
+import abc
 import dataclasses
-import functools
-import math
-
-import numpy as np
+from typing import Self
 
 from kvjax.errors import InvalidArgumentError, PlanError, UnsupportedError
-from kvjax.planning.dtypes import (
-    TPU_LANES,
-    TPU_PLATFORMS,
-    TPU_SUBLANES,
-    UNQUANTIZED,
-    canonical_dtype,
-    canonical_platform,
-    stored_dtype,
-)
-from kvjax.planning.layers import MHA, MLA, Format, RecurrentState, StateTensor
-from kvjax.planning.layout import Buffer, PoolLayout
-from kvjax.planning.limits import MAX_INDEX, MAX_LAYERS, MAX_PAGE_SIZE, check_int
-
-FP4_BLOCK = 16
-"""Consecutive fp4 values that share a scale byte."""
-NSA_BLOCK = 128
-"""Consecutive fp8 values of an NSA row or index key that share a float32 scale."""
+from kvjax.planning.dtypes import NUMBER_FORMATS, UNQUANTIZED, canonical_dtype
+from kvjax.planning.fields import Field, Heads
+from kvjax.planning.limits import MAX_CONTEXT_LEN, MAX_INDEX, MAX_WIDTH, check_int
+from kvjax.planning.number_formats.base import NumberFormat
+from kvjax.planning.number_formats.floats import BF16, FP8_E4M3
+from kvjax.planning.number_formats.fp8_blocks import FP8IndexKey, FP8LatentRow
 
 
-def pool_layout(
-    format: Format,
-    *,
-    num_layers: int,
-    num_pages: int,
-    page_size: int,
-    kv_dtype: object,
-    platform: str,
-    name: str = "pool",
-    num_groups: int = 1,
-) -> PoolLayout:
-    """Decide the arrays of a pool. `num_pages` includes the reserved page 0."""
-    if not isinstance(format, Format):
-        raise InvalidArgumentError(f"A format is MHA, MLA or RecurrentState, not {format!r}.")
-    num_layers = check_int("num_layers", num_layers, 1, MAX_LAYERS)
-    num_pages = check_int("num_pages (with the reserved page)", num_pages, 2, MAX_INDEX)
-    page_size = check_int("page_size", page_size, 1, MAX_PAGE_SIZE)
-    dtype, platform = canonical_dtype(kv_dtype), canonical_platform(platform)
-    if isinstance(format, RecurrentState):
-        format, page_size = _resolve_state(format, dtype), 1
-    num_slots = num_layers * num_pages * page_size
-    if num_slots > MAX_INDEX:
-        raise PlanError(
-            f"Pool {name!r} would have {num_slots:,} slots over its {num_layers} layers; slots are "
-            f"int32, so the limit is {MAX_INDEX:,}. Use fewer pages."
-        )
-    buffers = _buffers(format, page_size, dtype, platform)
-    if platform in TPU_PLATFORMS:
-        # The buffer that the kernels read has a layout of its own. Coded rows are bytes.
-        has_packed_rows = buffers[0].name == "kv" and buffers[0].dtype != "uint8"
-        buffers = (*buffers[:has_packed_rows], *map(_in_whole_tiles, buffers[has_packed_rows:]))
-    return PoolLayout(
-        name, format, dtype, platform, num_layers, num_pages, page_size, buffers, num_groups
-    )
+def check_fields(instance: object, low: int, high: int, *names: str) -> None:
+    """Check integer fields of a frozen dataclass, and store them as Python ints."""
+    for name in names:
+        object.__setattr__(instance, name, check_int(name, getattr(instance, name), low, high))
 
 
-def table_shape(num_rows: int, num_columns: int, platform: str) -> tuple[int, int]:
-    """The shape of a request table with room for these: on TPU, whole tiles."""
-    if platform in TPU_PLATFORMS:
-        return _round_up(num_rows, TPU_SUBLANES), _round_up(num_columns, TPU_LANES)
-    return num_rows, num_columns
+class Format(abc.ABC):
+    """Lists a layer's fields. Buffers, bytes, writes and reads all follow from that list."""
+
+    @abc.abstractmethod
+    def fields(self, number: NumberFormat) -> tuple[Field, ...]:
+        """What is stored when the kv dtype is `number`. Keys and values come first."""
+
+    @abc.abstractmethod
+    def shard(self, tp: int) -> Self:
+        """What each of `tp` tensor-parallel devices holds."""
+
+    @property
+    def heads(self) -> Heads | None:
+        """Where attention finds its keys and values. Recurrent state has none."""
+        return None
+
+    @property
+    def is_state(self) -> bool:
+        """Whether a slot belongs to a whole sequence, and not to one token."""
+        return self.heads is None
+
+    @property
+    def default_top_k(self) -> int | None:
+        """How many keys sparse attention chooses, if the model says."""
+        return None
+
+    def describe(self) -> list[str]:
+        """A few words for the table of `kvjax plan`."""
+        return []
+
+    def with_options(
+        self, *, heavy_channel_num: int, packed_rows: bool | None, fp8_index: bool | None
+    ) -> Self:
+        """Apply those of `plan`'s options that choose between ways to store the same layer."""
+        return self
 
 
-@functools.lru_cache(maxsize=256)
-def payload_bytes(format: Format, kv_dtype: str) -> int:
-    """One layer's bytes for a token, or for a state, with block scales but without padding."""
-    return sum(buffer.page_bytes for buffer in _buffers(format, 1, kv_dtype, "cpu"))
+@dataclasses.dataclass(frozen=True)
+class MHA(Format):
+    """Keys and values per head. `heavy_channel_num` adds double sparsity's labels."""
 
+    num_kv_heads: int
+    head_dim: int
+    v_head_dim: int
+    heavy_channel_num: int = 0
 
-def _buffers(format: Format, page_size: int, kv_dtype: str, platform: str) -> tuple[Buffer, ...]:
-    if isinstance(format, MHA):
-        return _mha_buffers(format, page_size, kv_dtype, platform)
-    if isinstance(format, MLA):
-        rows = _mla_buffers(format, page_size, kv_dtype, platform)
-        return rows + _index_buffers(format, page_size, kv_dtype, platform)
-    return tuple(
-        Buffer(name, tensor.shape, stored_dtype(tensor.dtype, platform), tensor.shard_axis)
-        for name, tensor in _resolve_state(format, kv_dtype).tensors.items()
-    )
+    def __post_init__(self) -> None:
+        check_fields(self, 1, MAX_WIDTH, "num_kv_heads", "head_dim", "v_head_dim")
+        check_fields(self, 0, self.head_dim, "heavy_channel_num")
 
-
-def _mha_buffers(format: MHA, page_size: int, kv_dtype: str, platform: str) -> tuple[Buffer, ...]:
-    rows = (page_size, format.num_kv_heads)
-    widths = {"k": format.head_dim, "v": format.v_head_dim}
-    if kv_dtype == "fp4":
-        if format.heavy_channel_num:
-            raise UnsupportedError("Double sparsity does not work in fp4. Use fp8 or bf16.")
-        return _fp4_buffers(rows, widths, shard_axis=1)
-    if format.heavy_channel_num:
-        widths["label"] = format.heavy_channel_num
-    stored = stored_dtype(kv_dtype, platform)
-    buffers = tuple(Buffer(name, (*rows, width), stored, 1) for name, width in widths.items())
-    if platform in TPU_PLATFORMS:
-        return (_packed_heads(format, page_size, stored), *buffers[2:])
-    return buffers
-
-
-def _packed_heads(format: MHA, page_size: int, stored: str) -> Buffer:
-    """K and V in one buffer, in whole 32-bit rows of whole lanes, which a TPU's DMA can address."""
-    pack = _packing(stored)
-    width = max(format.head_dim, format.v_head_dim)
-    num_rows = format.num_kv_heads * (1 if 2 * width <= TPU_LANES else 2)
-    shape = (page_size, -(-num_rows // pack), pack, _round_up(width, TPU_LANES))
-    return Buffer("kv", shape, stored, 1)
-
-
-def _in_whole_tiles(buffer: Buffer) -> Buffer:
-    """A TPU stores other shapes with their axes permuted, and copies the pool to index them."""
-    shape, pack = buffer.page_shape, _packing(buffer.dtype)
-    if len(shape) > 1 and not shape[-1] % TPU_LANES and not shape[-2] % (TPU_SUBLANES * pack):
-        return buffer
-    flat = (-(-math.prod(shape) // (pack * TPU_LANES)), pack, TPU_LANES)
-    shard_axis = None if buffer.shard_axis is None else 0
-    return Buffer(buffer.name, flat, buffer.dtype, shard_axis, content_shape=shape)
-
-
-def _packing(stored: str) -> int:
-    return 4 // np.dtype(stored).itemsize
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
-
-
-def _mla_buffers(format: MLA, page_size: int, kv_dtype: str, platform: str) -> tuple[Buffer, ...]:
-    rank, rope = format.kv_lora_rank, format.qk_rope_head_dim
-    if format.index_head_dim and kv_dtype in ("fp8_e5m2", "fp4"):
-        raise UnsupportedError(
-            f"Sparse attention with index keys (NSA) does not work in {kv_dtype}. "
-            "Use bf16 or fp8_e4m3."
-        )
-    if kv_dtype == "fp4":
-        return _fp4_buffers((page_size, 1), {"kv": rank + rope}, shard_axis=None)
-    if format.index_head_dim and format.packed_rows and kv_dtype == "fp8_e4m3":
-        return (Buffer("kv", (page_size, 1, _scaled_bytes(rank) + 2 * rope), "uint8"),)
-    stored = stored_dtype(kv_dtype, platform)
-    if platform in TPU_PLATFORMS:
-        pack = _packing(stored)
-        shape = (-(-page_size // pack), pack, _round_up(rank + rope, TPU_LANES))
-        return (Buffer("kv", shape, stored),)
-    return (Buffer("kv", (page_size, 1, rank + rope), stored),)
-
-
-def _index_buffers(format: MLA, page_size: int, kv_dtype: str, platform: str) -> tuple[Buffer, ...]:
-    if not format.index_head_dim:
-        return ()
-    if format.fp8_index:
-        return (Buffer("index", (page_size * _scaled_bytes(format.index_head_dim),), "uint8"),)
-    stored = stored_dtype(_unquantized(kv_dtype), platform)
-    return (Buffer("index", (page_size, 1, format.index_head_dim), stored),)
-
-
-def _scaled_bytes(width: int) -> int:
-    return width + 4 * -(-width // NSA_BLOCK)
-
-
-def _fp4_buffers(
-    rows: tuple[int, int], widths: dict[str, int], shard_axis: int | None
-) -> tuple[Buffer, ...]:
-    for width in widths.values():
-        if width % FP4_BLOCK:
+    def fields(self, number: NumberFormat) -> tuple[Field, ...]:
+        count = self.num_kv_heads
+        k = Field("k", (count, self.head_dim), number, shard_axis=0)
+        v = Field("v", (count, self.v_head_dim), number, shard_axis=0, scale_column=1)
+        if not self.heavy_channel_num:
+            return k, v
+        if "label" in number.unsupported_fields:
             raise UnsupportedError(
-                f"fp4 has a scale per {FP4_BLOCK} values, so it cannot hold heads of size {width}. "
-                "Use fp8."
+                f"Double sparsity does not work in {number.name}. Use fp8 or bf16."
             )
-    return tuple(
-        Buffer(name + suffix, (*rows, width // per_byte), "uint8", shard_axis)
-        for suffix, per_byte in (("", 2), ("_scale", FP4_BLOCK))
-        for name, width in widths.items()
-    )
+        return k, v, Field("label", (count, self.heavy_channel_num), number, shard_axis=0)
+
+    def shard(self, tp: int) -> Self:
+        return dataclasses.replace(self, num_kv_heads=_share(self.num_kv_heads, tp, "KV heads"))
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(self.num_kv_heads, self.head_dim, self.v_head_dim, "k", "v")
+
+    def describe(self) -> list[str]:
+        sizes = f"{self.num_kv_heads} x ({self.head_dim} + {self.v_head_dim})"
+        return [sizes, "labels"] if self.heavy_channel_num else [sizes]
+
+    def with_options(
+        self, *, heavy_channel_num: int, packed_rows: bool | None, fp8_index: bool | None
+    ) -> Self:
+        channels = heavy_channel_num or self.heavy_channel_num
+        return dataclasses.replace(self, heavy_channel_num=channels)
 
 
-def _unquantized(kv_dtype: str) -> str:
-    return kv_dtype if kv_dtype in UNQUANTIZED else "bf16"
+@dataclasses.dataclass(frozen=True)
+class MLA(Format):
+    """One latent row per token. `index_head_dim` adds NSA's index keys."""
+
+    kv_lora_rank: int
+    qk_rope_head_dim: int
+    index_head_dim: int = 0
+    index_topk: int = 0
+    packed_rows: bool = True
+    """Whether NSA in fp8 keeps a scale per 128 latent values and bf16 rope, or plain fp8 rows."""
+    fp8_index: bool = True
+    """Whether index keys are fp8 with a scale per 128 values, or unquantised."""
+
+    def __post_init__(self) -> None:
+        check_fields(self, 1, MAX_WIDTH, "kv_lora_rank")
+        check_fields(self, 0, MAX_WIDTH, "qk_rope_head_dim", "index_head_dim")
+        check_fields(self, 0, MAX_CONTEXT_LEN, "index_topk")
+
+    def fields(self, number: NumberFormat) -> tuple[Field, ...]:
+        row = (1, self.heads.key_dim)
+        if not self.index_head_dim:
+            return (Field("kv", row, number),)
+        if "index" in number.unsupported_fields:
+            raise UnsupportedError(
+                f"Sparse attention with index keys (NSA) does not work in {number.name}. "
+                "Use bf16 or fp8_e4m3."
+            )
+        is_packed = self.packed_rows and number == FP8_E4M3
+        rows = FP8LatentRow(self.kv_lora_rank) if is_packed else number
+        keys = FP8IndexKey() if self.fp8_index else _unquantized(number)
+        return Field("kv", row, rows), Field("index", (self.index_head_dim,), keys)
+
+    def shard(self, tp: int) -> Self:
+        """Every query head reads the one row, so every device holds it whole."""
+        return self
+
+    @property
+    def heads(self) -> Heads:
+        return Heads(1, self.kv_lora_rank + self.qk_rope_head_dim, self.kv_lora_rank, "kv", "kv")
+
+    @property
+    def default_top_k(self) -> int | None:
+        return self.index_topk or None
+
+    def describe(self) -> list[str]:
+        sizes = f"latent {self.kv_lora_rank} + {self.qk_rope_head_dim}"
+        return [sizes, "index keys"] if self.index_head_dim else [sizes]
+
+    def with_options(
+        self, *, heavy_channel_num: int, packed_rows: bool | None, fp8_index: bool | None
+    ) -> Self:
+        if heavy_channel_num:
+            raise UnsupportedError("Double sparsity (heavy_channel_num) does not work with MLA.")
+        return dataclasses.replace(
+            self,
+            packed_rows=self.packed_rows if packed_rows is None else packed_rows,
+            fp8_index=self.fp8_index if fp8_index is None else fp8_index,
+        )
 
 
-def _resolve_state(state: RecurrentState, kv_dtype: str) -> RecurrentState:
-    def resolve(tensor: StateTensor) -> StateTensor:
-        dtype = _unquantized(kv_dtype) if tensor.dtype == "auto" else tensor.dtype
-        return dataclasses.replace(tensor, dtype=dtype)
+@dataclasses.dataclass(frozen=True)
+class StateTensor:
+    """One tensor of a recurrent layer's state, for one sequence."""
 
-    temporal = state.temporal and resolve(state.temporal)
-    return RecurrentState(tuple(map(resolve, state.conv)), temporal)
+    shape: tuple[int, ...]
+    dtype: str
+    """float32, float16, bf16, or "auto": the kv dtype unless that is quantised, and then bf16."""
+    shard_axis: int | None = None
+    """The axis that tensor parallelism splits."""
+    num_groups: int = 0
+    group_width: int = 0
+    """Mamba2's B and C take `num_groups * group_width` places of that axis. Like KV heads, groups
+    are replicated where they are fewer than the devices."""
+
+    def __post_init__(self) -> None:
+        shape = tuple(check_int("A state's axis", size, 1, MAX_INDEX) for size in self.shape)
+        object.__setattr__(self, "shape", shape)
+        check_fields(self, 0, MAX_INDEX, "num_groups", "group_width")
+        if self.shard_axis is not None:
+            check_fields(self, 0, len(shape) - 1, "shard_axis")
+        if self.dtype != "auto":
+            object.__setattr__(self, "dtype", canonical_dtype(self.dtype, "A state's dtype"))
+            if self.dtype not in UNQUANTIZED:
+                raise InvalidArgumentError(
+                    f"Recurrent state is kept in float32, float16 or bf16, not {self.dtype}."
+                )
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentState(Format):
+    """The convolution windows and the temporal state of a linear-attention or Mamba layer."""
+
+    conv: tuple[StateTensor, ...]
+    temporal: StateTensor | None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "conv", tuple(self.conv))
+        if not self.tensors or not all(isinstance(t, StateTensor) for t in self.tensors.values()):
+            raise InvalidArgumentError("A recurrent state consists of one StateTensor or more.")
+
+    @property
+    def tensors(self) -> dict[str, StateTensor]:
+        """The tensors by the names of their buffers."""
+        named = {f"conv{index}": tensor for index, tensor in enumerate(self.conv)}
+        return named if self.temporal is None else {**named, "temporal": self.temporal}
+
+    def fields(self, number: NumberFormat) -> tuple[Field, ...]:
+        formats = {**NUMBER_FORMATS, "auto": _unquantized(number)}
+        return tuple(
+            Field(name, tensor.shape, formats[tensor.dtype], tensor.shard_axis)
+            for name, tensor in self.tensors.items()
+        )
+
+    def shard(self, tp: int) -> Self:
+        conv = tuple(_shard_tensor(tensor, tp) for tensor in self.conv)
+        temporal = self.temporal and _shard_tensor(self.temporal, tp)
+        return dataclasses.replace(self, conv=conv, temporal=temporal)
+
+
+def _unquantized(number: NumberFormat) -> NumberFormat:
+    return BF16 if number.is_quantized else number
+
+
+def _share(count: int, tp: int, what: str) -> int:
+    """One device's heads or groups. Where they are fewer than the devices, they are replicated."""
+    if count % tp and tp % count:
+        raise PlanError(
+            f"{count} {what} cannot be split over tp={tp} devices. Choose a tp that divides "
+            f"{count} or is a multiple of it."
+        )
+    return max(1, count // tp)
+
+
+def _shard_tensor(tensor: StateTensor, tp: int) -> StateTensor:
+    axis = tensor.shard_axis
+    if axis is None:
+        return tensor
+    by_head = tensor.shape[axis] - tensor.num_groups * tensor.group_width
+    if by_head % tp:
+        raise PlanError(
+            f"Axis {axis} of a recurrent state of shape {tensor.shape} cannot be split over "
+            f"tp={tp} devices. Choose a tp that divides the number of state heads."
+        )
+    num_groups = tensor.num_groups and _share(tensor.num_groups, tp, "state groups")
+    size = by_head // tp + num_groups * tensor.group_width
+    shape = (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
+    return dataclasses.replace(tensor, shape=shape, num_groups=num_groups)

@@ -2,33 +2,45 @@
 
 import collections
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kvjax.errors import PlanError
-from kvjax.planning.layers import Format, LayerSpec, Retention
-from kvjax.planning.parallel import shard_format, stage_ranges
-from kvjax.planning.plans import Group, LayerRoutes, Route
+from kvjax.planning.dtypes import number_format
+from kvjax.planning.formats import Format
+from kvjax.planning.layers import LayerSpec, Retention, Role
+from kvjax.planning.number_formats.base import NumberFormat
+from kvjax.planning.plans import Group, Route
 
 MAX_SPLIT_GROUPS = 6
 """Layers are split into equal groups, so that they can share pages, only up to this many groups:
 each costs a request table and host work in every step."""
 
 
-class Store(NamedTuple):
-    """One thing that one layer stores."""
+class Contents(NamedTuple):
+    """What a slot holds on one device. Only layers that agree in it can share a pool."""
+
+    format: Format
+    number: NumberFormat
+
+
+class Member(NamedTuple):
+    """One role of one layer, as a member of a group."""
 
     layer: int
-    field: str
-    """The field of `LayerRoutes` that leads to it."""
-    format: Format
-    retention: Retention
+    role: Role
+    contents: Contents
+
+    @property
+    def retention(self) -> Retention:
+        return self.role.retention
 
 
 class PoolShape(NamedTuple):
     name: str
-    format: Format
+    contents: Contents
     arena: int
     num_layers: int
     num_groups: int
@@ -41,125 +53,140 @@ class Stage:
     groups: tuple[Group, ...]
     arena_names: tuple[str, ...]
     pools: tuple[PoolShape, ...]
-    routes: tuple[LayerRoutes, ...]
+    routes: tuple[dict[str, Route], ...]
 
 
 def arrange(
-    layers: Sequence[LayerSpec], draft: Sequence[LayerSpec], *, tp: int, pp: int, share: bool
+    layers: Sequence[LayerSpec],
+    draft: Sequence[LayerSpec],
+    number: NumberFormat,
+    *,
+    tp: int,
+    pp: int,
+    share: bool,
 ) -> list[Stage]:
     """Arrange each stage. With `share`, groups whose pages are alike get one arena."""
     share = share and pp == 1
-    members = _classes(_stores(layers, 0, tp))
+    groups = _sort(_members(layers, 0, number, tp))
     if share:
-        members = _split_evenly(members)
+        groups = _split_evenly(groups)
+    # Groups with equal keys share an arena.
     keys = [
-        (group[0].format, len(group)) if share and group[0].field != "state" else index
-        for index, group in enumerate(members)
+        (group[0].contents, len(group)) if share and not group[0].role.format.is_state else index
+        for index, group in enumerate(groups)
     ]
-    for stores in _classes(_stores(draft, len(layers), tp)):
-        matches = (group for group in members if group[0].retention == stores[0].retention)
+    # A draft model's layers use the page ids of a target group that keeps the same tokens.
+    for members in _sort(_members(draft, len(layers), number, tp)):
+        matches = (group for group in groups if group[0].retention == members[0].retention)
         match = next(matches, None)
         if match is None:
-            keys.append(len(members))
-            members.append(stores)
+            keys.append(len(groups))
+            groups.append(members)
         else:
-            match.extend(stores)
-    if not members:
+            match.extend(members)
+    if not groups:
         raise PlanError("No layer of this model stores anything, so it needs no cache.")
     distinct = list(dict.fromkeys(keys))
     arenas = [distinct.index(key) for key in keys]
-    ranges = stage_ranges(len(layers), pp)
+    ranges = _stage_ranges(len(layers), pp)
     ranges[-1] = range(ranges[-1].start, len(layers) + len(draft))
-    return [_stage(members, arenas, owned, layers, draft) for owned in ranges]
+    return [_stage(groups, arenas, owned, layers, draft) for owned in ranges]
 
 
-def _stores(layers: Sequence[LayerSpec], first_id: int, tp: int) -> Iterator[Store]:
+def _members(
+    layers: Sequence[LayerSpec], first_id: int, number: NumberFormat, tp: int
+) -> Iterator[Member]:
     for layer_id, layer in enumerate(layers, first_id):
-        attention = layer.attention if layer.shares_kv_with is None else None
-        for field, format, retention in (
-            ("attention", attention, layer.retention),
-            ("state", layer.state, Retention("state")),
-            ("cross_attention", layer.cross_attention, Retention("encoder")),
-        ):
-            if format is not None:
-                yield Store(layer_id, field, shard_format(format, tp), retention)
+        for role in layer.roles:
+            contents = Contents(role.format.shard(tp), number_format(role.kv_dtype or number))
+            yield Member(layer_id, role, contents)
 
 
-def _classes(stores: Iterator[Store]) -> list[list[Store]]:
-    """Stores alike in format and retention: full attention first, state last."""
+def _sort(members: Iterator[Member]) -> list[list[Member]]:
+    """Lists of members alike in contents and retention: full attention first, state last."""
     alike = collections.defaultdict(list)
-    for store in stores:
-        alike[store.format, store.retention].append(store)
+    for member in members:
+        alike[member.contents, member.retention].append(member)
     order = ("full", "window", "chunked", "encoder", "state")
     return sorted(alike.values(), key=lambda group: order.index(group[0].retention.kind))
 
 
-def _split_evenly(classes: list[list[Store]]) -> list[list[Store]]:
-    """Deal the layers of each format out to groups of one size, if that gives few groups.
+def _split_evenly(groups: list[list[Member]]) -> list[list[Member]]:
+    """Deal the layers with equal contents out to groups of one size, if that gives few groups.
 
     Dealing in turn gives each position of a repeating pattern its own group, so a model can still
-    scan over the repeats.
+    scan over the repeats. Groups of state or of encoder output stay whole.
     """
-    sizes: dict[Format, int] = collections.defaultdict(int)
-    for stores in classes:
-        if stores[0].field == "attention":
-            sizes[stores[0].format] = math.gcd(sizes[stores[0].format], len(stores))
-    groups = []
-    for stores in classes:
-        parts = len(stores) // sizes[stores[0].format] if stores[0].field == "attention" else 1
-        groups += [stores[part::parts] for part in range(parts)]
-    return groups if len(groups) <= MAX_SPLIT_GROUPS else classes
+    can_split = [group[0].retention.kind not in ("state", "encoder") for group in groups]
+    sizes: dict[Contents, int] = collections.defaultdict(int)
+    for group in itertools.compress(groups, can_split):
+        sizes[group[0].contents] = math.gcd(sizes[group[0].contents], len(group))
+    split = []
+    for group, is_split in zip(groups, can_split, strict=True):
+        parts = len(group) // sizes[group[0].contents] if is_split else 1
+        split += [group[part::parts] for part in range(parts)]
+    return split if len(split) <= MAX_SPLIT_GROUPS else groups
 
 
-def _names(members: list[list[Store]]) -> list[str]:
-    kinds = [group[0].retention.kind for group in members]
+def _names(groups: list[list[Member]]) -> list[str]:
+    kinds = [group[0].retention.kind for group in groups]
     return [
         kind if kinds.count(kind) == 1 else f"{kind}{kinds[:index].count(kind)}"
         for index, kind in enumerate(kinds)
     ]
 
 
-def _arena_names(members: list[list[Store]], arenas: list[int]) -> tuple[str, ...]:
+def _arena_names(groups: list[list[Member]], arenas: list[int]) -> tuple[str, ...]:
     """The name of an arena's one group, or the kinds of the groups that share it."""
     names = []
     for arena in range(max(arenas) + 1):
         sharing = [index for index, own in enumerate(arenas) if own == arena]
-        kinds = dict.fromkeys(members[index][0].retention.kind for index in sharing)
-        names.append("+".join(kinds) if len(sharing) > 1 else _names(members)[sharing[0]])
+        kinds = dict.fromkeys(groups[index][0].retention.kind for index in sharing)
+        names.append("+".join(kinds) if len(sharing) > 1 else _names(groups)[sharing[0]])
     return tuple(names)
 
 
+def _stage_ranges(num_layers: int, pp: int) -> list[range]:
+    """Each pipeline stage's layers. Later stages take the remainder."""
+    if pp > num_layers:
+        raise PlanError(f"{num_layers} layers cannot fill pp={pp} pipeline stages. Lower pp.")
+    each, extra = divmod(num_layers, pp)
+    sizes = (each + (stage >= pp - extra) for stage in range(pp))
+    return list(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(sizes)])))
+
+
 def _stage(
-    members: list[list[Store]],
+    groups: list[list[Member]],
     arenas: list[int],
     owned: range,
     layers: Sequence[LayerSpec],
     draft: Sequence[LayerSpec],
 ) -> Stage:
-    groups = []
-    arena_names = _arena_names(members, arenas)
+    """The pools and routes of the stage that has the layers `owned`."""
+    planned = []
+    arena_names = _arena_names(groups, arenas)
     routes: list[dict[str, Route]] = [{} for _ in range(len(layers) + len(draft))]
     pools: dict[object, PoolShape] = {}
-    for index, (name, stores) in enumerate(zip(_names(members), members, strict=True)):
-        local = [store for store in stores if store.layer in owned]
+    for index, (name, members) in enumerate(zip(_names(groups), groups, strict=True)):
+        local = [member for member in members if member.layer in owned]
         arena = arenas[index]
-        groups.append(Group(name, stores[0].retention, arena, tuple(s.layer for s in local)))
+        planned.append(Group(name, members[0].retention, arena, tuple(m.layer for m in local)))
         by_pool = collections.defaultdict(list)
-        for store in local:
-            by_pool[store.layer >= len(layers), store.format].append(store)
-        for (is_draft, format), pooled in by_pool.items():
-            key = (arena, format, index if is_draft else None)
+        for member in local:
+            by_pool[member.layer >= len(layers), member.contents].append(member)
+        for (is_draft, contents), pooled in by_pool.items():
+            key = (arena, contents, index if is_draft else None)
             if key in pools:
                 pools[key] = pools[key]._replace(num_groups=pools[key].num_groups + 1)
             else:
                 pool_name = f"draft_{name}" if is_draft else arena_names[arena]
-                pools[key] = PoolShape(pool_name, format, arena, len(pooled), 1)
-            for position, store in enumerate(pooled):
-                routes[store.layer][store.field] = Route(index, list(pools).index(key), position)
+                pools[key] = PoolShape(pool_name, contents, arena, len(pooled), 1)
+            pool = list(pools).index(key)
+            for position, (layer, role, _) in enumerate(pooled):
+                routes[layer][role.name] = Route(index, pool, position, role.format)
     _route_shared(routes, owned, layers, 0)
     _route_shared(routes, owned, draft, len(layers))
-    by_layer = tuple(LayerRoutes(**fields) for fields in routes)
-    return Stage(tuple(groups), arena_names, tuple(pools.values()), by_layer)
+    return Stage(tuple(planned), arena_names, tuple(pools.values()), tuple(routes))
 
 
 def _route_shared(

@@ -8,16 +8,11 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype
-from kvjax.planning.limits import MAX_CONTEXT_LEN, MAX_INDEX, MAX_WIDTH, check_int
+from kvjax.planning.dtypes import number_format
+from kvjax.planning.formats import MHA, MLA, Format, RecurrentState, check_fields
+from kvjax.planning.limits import MAX_CONTEXT_LEN
 
 Length = TypeVar("Length", int, np.ndarray)
-
-
-def check_fields(instance: object, low: int, high: int, *names: str) -> None:
-    """Check integer fields of a frozen dataclass, and store them as Python ints."""
-    for name in names:
-        object.__setattr__(instance, name, check_int(name, getattr(instance, name), low, high))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,86 +51,33 @@ class Retention:
 
 
 @dataclasses.dataclass(frozen=True)
-class MHA:
-    """Keys and values per head. `heavy_channel_num` adds double sparsity's labels."""
+class Role:
+    """One thing that a layer keeps. Calls that write or read it pass its name as `role=`."""
 
-    num_kv_heads: int
-    head_dim: int
-    v_head_dim: int
-    heavy_channel_num: int = 0
-
-    def __post_init__(self) -> None:
-        check_fields(self, 1, MAX_WIDTH, "num_kv_heads", "head_dim", "v_head_dim")
-        check_fields(self, 0, self.head_dim, "heavy_channel_num")
-
-
-@dataclasses.dataclass(frozen=True)
-class MLA:
-    """One latent row per token. `index_head_dim` adds NSA's index keys."""
-
-    kv_lora_rank: int
-    qk_rope_head_dim: int
-    index_head_dim: int = 0
-    index_topk: int = 0
-    packed_rows: bool = True
-    """Whether NSA in fp8 keeps a scale per 128 latent values and bf16 rope, or plain fp8 rows."""
-    fp8_index: bool = True
-    """Whether index keys are fp8 with a scale per 128 values, or unquantised."""
+    name: str
+    format: Format
+    retention: Retention = Retention()
+    """`Retention("encoder")` keeps the encoder's output. A `RecurrentState` needs none."""
+    kv_dtype: object = None
+    """By default the plan's."""
 
     def __post_init__(self) -> None:
-        check_fields(self, 1, MAX_WIDTH, "kv_lora_rank")
-        check_fields(self, 0, MAX_WIDTH, "qk_rope_head_dim", "index_head_dim")
-        check_fields(self, 0, MAX_CONTEXT_LEN, "index_topk")
-
-
-@dataclasses.dataclass(frozen=True)
-class StateTensor:
-    """One tensor of a recurrent layer's state, for one sequence."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    """float32, float16, bf16, or "auto": the kv dtype unless that is quantised, and then bf16."""
-    shard_axis: int | None = None
-    """The axis that tensor parallelism splits."""
-    num_groups: int = 0
-    group_width: int = 0
-    """Mamba2's B and C take `num_groups * group_width` places of that axis. Like KV heads, groups
-    are replicated where they are fewer than the devices."""
-
-    def __post_init__(self) -> None:
-        shape = tuple(check_int("A state's axis", size, 1, MAX_INDEX) for size in self.shape)
-        object.__setattr__(self, "shape", shape)
-        check_fields(self, 0, MAX_INDEX, "num_groups", "group_width")
-        if self.shard_axis is not None:
-            check_fields(self, 0, len(shape) - 1, "shard_axis")
-        if self.dtype != "auto":
-            object.__setattr__(self, "dtype", canonical_dtype(self.dtype, "A state's dtype"))
-            if self.dtype not in UNQUANTIZED:
-                raise InvalidArgumentError(
-                    f"Recurrent state is kept in float32, float16 or bf16, not {self.dtype}."
-                )
-
-
-@dataclasses.dataclass(frozen=True)
-class RecurrentState:
-    """The convolution windows and the temporal state of a linear-attention or Mamba layer."""
-
-    conv: tuple[StateTensor, ...]
-    temporal: StateTensor | None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "conv", tuple(self.conv))
-        if not self.tensors or not all(isinstance(t, StateTensor) for t in self.tensors.values()):
-            raise InvalidArgumentError("A recurrent state consists of one StateTensor or more.")
-
-    @property
-    def tensors(self) -> dict[str, StateTensor]:
-        """The tensors by the names of their buffers."""
-        named = {f"conv{index}": tensor for index, tensor in enumerate(self.conv)}
-        return named if self.temporal is None else {**named, "temporal": self.temporal}
-
-
-Format = MHA | MLA | RecurrentState
+        if not isinstance(self.name, str) or not self.name:
+            raise InvalidArgumentError(f"A role's name is a string, not {self.name!r}.")
+        if not isinstance(self.format, Format) or not isinstance(self.retention, Retention):
+            raise InvalidArgumentError(
+                f"Role {self.name!r} takes an MHA, MLA or RecurrentState and a Retention, not "
+                f"{self.format!r} and {self.retention!r}."
+            )
+        if self.format.is_state and self.retention == Retention():
+            object.__setattr__(self, "retention", Retention("state"))
+        if self.format.is_state != (self.retention == Retention("state")):
+            raise InvalidArgumentError(
+                f"Role {self.name!r} has the retention {self.retention}. A RecurrentState, and "
+                'nothing else, has Retention("state").'
+            )
+        if self.kv_dtype is not None:
+            object.__setattr__(self, "kv_dtype", number_format(self.kv_dtype))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,6 +96,9 @@ class LayerSpec:
     softmax_scale: float | None = None
     """What `attend` multiplies the scores by. `from_hf` gives it for MLA, where it does not follow
     from the width of what is stored."""
+    extra_roles: tuple[Role, ...] = ()
+    """Whatever else the layer keeps. The fields above that have a format are the roles
+    "attention", "state" and "cross_attention"."""
 
     def __post_init__(self) -> None:
         for name, kinds in _FIELD_TYPES.items():
@@ -170,6 +115,30 @@ class LayerSpec:
             if not (isinstance(scale, numbers.Real) and 0 < float(scale) < math.inf):
                 raise InvalidArgumentError(f"softmax_scale is a positive number, not {scale!r}.")
             object.__setattr__(self, "softmax_scale", float(scale))
+        self._check_extra_roles()
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """All that the layer stores itself. Keys and values that it shares are not among them."""
+        usual = (
+            ("attention", self.attention if self.shares_kv_with is None else None, self.retention),
+            ("state", self.state, Retention("state")),
+            ("cross_attention", self.cross_attention, Retention("encoder")),
+        )
+        return (*(Role(name, each, kept) for name, each, kept in usual if each), *self.extra_roles)
+
+    def _check_extra_roles(self) -> None:
+        extra = self.extra_roles
+        if not isinstance(extra, tuple | list) or not all(isinstance(r, Role) for r in extra):
+            raise InvalidArgumentError(f"extra_roles must be a tuple of Role, not {extra!r}.")
+        object.__setattr__(self, "extra_roles", tuple(extra))
+        names = ["attention", "state", "cross_attention"]
+        for role in extra:
+            if role.name in names:
+                raise InvalidArgumentError(
+                    f"The role name {role.name!r} is taken. Choose one that is not in {names}."
+                )
+            names.append(role.name)
 
 
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {

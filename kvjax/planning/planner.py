@@ -5,13 +5,12 @@ import logging
 import math
 from typing import Any
 
-from kvjax.errors import InvalidArgumentError, PlanError, UnsupportedError
+from kvjax.errors import InvalidArgumentError, PlanError
 from kvjax.planning.buckets import record_size
-from kvjax.planning.dtypes import canonical_dtype
-from kvjax.planning.formats import pool_layout, table_shape
+from kvjax.planning.dtypes import number_format
 from kvjax.planning.grouping import Stage, arrange
-from kvjax.planning.layers import MHA, MLA, LayerSpec
-from kvjax.planning.layout import PoolLayout
+from kvjax.planning.layers import LayerSpec
+from kvjax.planning.layout import PoolLayout, pool_layout, table_shape
 from kvjax.planning.limits import MAX_BYTES, MAX_INDEX
 from kvjax.planning.options import PlanOptions
 from kvjax.planning.plans import Arena, Plan
@@ -43,7 +42,7 @@ class Planner:
         self.spec, self.options = spec, options
         self.draft = _draft_spec(spec, options)
         is_auto = isinstance(options.kv_dtype, str) and options.kv_dtype == "auto"
-        self.kv_dtype = spec.dtype if is_auto else canonical_dtype(options.kv_dtype)
+        self.number = number_format(spec.dtype if is_auto else options.kv_dtype)
         self.context_len = options.context_len or spec.context_len
         self.max_encoder_len = _encoder_len(spec, options)
         fixed = (
@@ -54,6 +53,7 @@ class Planner:
         self.stages = arrange(
             [_adapt(layer, options) for layer in spec.layers],
             [_adapt(layer, options) for layer in self.draft.layers] if self.draft else [],
+            self.number,
             tp=options.tp,
             pp=options.pp,
             share=not any(fixed),
@@ -99,11 +99,11 @@ class Planner:
     def _layouts(self, stage: Stage, arena_pages: list[int]) -> list[PoolLayout]:
         return [
             pool_layout(
-                pool.format,
+                pool.contents.format,
                 num_layers=pool.num_layers,
                 num_pages=arena_pages[pool.arena],
                 page_size=self.options.page_size,
-                kv_dtype=self.kv_dtype,
+                kv_dtype=pool.contents.number,
                 platform=self.options.platform,
                 name=pool.name,
                 num_groups=pool.num_groups,
@@ -263,7 +263,7 @@ class Planner:
             spec=self.spec,
             reuse=options.reuse,
             draft=self.draft,
-            kv_dtype=self.kv_dtype,
+            kv_dtype=self.number.name,
             tp=options.tp,
             dp=options.dp,
             pp=options.pp,
@@ -315,15 +315,12 @@ def _draft_spec(spec: ModelSpec, options: PlanOptions) -> ModelSpec | None:
 
 
 def _adapt(layer: LayerSpec, options: PlanOptions) -> LayerSpec:
-    """Apply the options that choose between formats for the same layer."""
-    attention = layer.attention
-    if isinstance(attention, MHA) and options.heavy_channel_num:
-        attention = dataclasses.replace(attention, heavy_channel_num=options.heavy_channel_num)
-    elif isinstance(attention, MLA):
-        if options.heavy_channel_num:
-            raise UnsupportedError("Double sparsity (heavy_channel_num) does not work with MLA.")
-        if options.nsa_packed_rows is not None:
-            attention = dataclasses.replace(attention, packed_rows=options.nsa_packed_rows)
-        if options.nsa_fp8_index is not None:
-            attention = dataclasses.replace(attention, fp8_index=options.nsa_fp8_index)
+    """Apply the options that choose between ways to store a layer's attention."""
+    if layer.attention is None:
+        return layer
+    attention = layer.attention.with_options(
+        heavy_channel_num=options.heavy_channel_num,
+        packed_rows=options.nsa_packed_rows,
+        fp8_index=options.nsa_fp8_index,
+    )
     return dataclasses.replace(layer, attention=attention)

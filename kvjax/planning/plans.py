@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Iterator
 
 import xxhash
 
 from kvjax.planning.buckets import Bucket, StepLimits, list_buckets, record_size
-from kvjax.planning.formats import payload_bytes
+from kvjax.planning.formats import Format
 from kvjax.planning.layers import LayerSpec, Retention
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.sizes import format_bytes
@@ -33,31 +34,21 @@ class Group:
     retention: Retention
     arena: int
     layers: tuple[int, ...]
-    """The layers that store into it on this pipeline stage."""
+    """The layers that store into it on this pipeline stage, once for each role that does."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """Where one layer's data lives: its group, its pool and its index among the pool's layers."""
+    """Where a layer keeps the data of one role."""
 
     group: int
     pool: int
     index: int
+    """Among the pool's layers."""
+    format: Format
+    """As the whole model has it, before any split over devices."""
     owner: bool = True
     """False for a layer that reads another layer's keys and values."""
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerRoutes:
-    attention: Route | None = None
-    state: Route | None = None
-    cross_attention: Route | None = None
-
-    @property
-    def stored(self) -> tuple[Route, ...]:
-        """The routes to data that this layer writes."""
-        routes = (self.attention, self.state, self.cross_attention)
-        return tuple(route for route in routes if route is not None and route.owner)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -71,8 +62,8 @@ class Plan:
     pools: tuple[PoolLayout, ...]
     arenas: tuple[Arena, ...]
     groups: tuple[Group, ...]
-    routes: tuple[LayerRoutes, ...]
-    """By layer id. A draft model's layers follow the target's."""
+    routes: tuple[dict[str, Route], ...]
+    """By layer id, then by the name of the role. A draft model's layers follow the target's."""
     table_shape: tuple[int, int]
     """Rows and columns of the request table that each group other than a state group has."""
     max_step_tokens: int
@@ -168,10 +159,17 @@ class Plan:
         """One recurrent state on one device, over all layers, before padding."""
         return self._payload_bytes("state")
 
+    def stored_routes(self) -> Iterator[tuple[int, Route]]:
+        """Each route through which a layer writes, with the layer's id."""
+        for layer, routes in enumerate(self.routes):
+            yield from ((layer, route) for route in routes.values() if route.owner)
+
     def _payload_bytes(self, *kinds: str) -> int:
-        routes = (route for layer in self.routes for route in layer.stored)
-        pools = (self.pools[r.pool] for r in routes if self.groups[r.group].retention.kind in kinds)
-        return sum(payload_bytes(pool.format, pool.kv_dtype) for pool in pools)
+        return sum(
+            self.pools[route.pool].row_bytes
+            for _, route in self.stored_routes()
+            if self.groups[route.group].retention.kind in kinds
+        )
 
     @functools.cached_property
     def buckets(self) -> tuple[Bucket, ...]:

@@ -1,10 +1,8 @@
 """Where a plan's bytes go, and how many requests it holds."""
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
-from kvjax.planning.formats import payload_bytes
-from kvjax.planning.layers import MHA, MLA, RecurrentState, Retention
+from kvjax.planning.layers import Retention
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.plans import Plan
 from kvjax.planning.sizing import window_pages
@@ -61,35 +59,23 @@ def _num_slots(pool: PoolLayout) -> int:
 
 
 def _payload(pool: PoolLayout) -> int:
-    return pool.num_layers * _num_slots(pool) * payload_bytes(pool.format, pool.kv_dtype)
+    return pool.num_layers * _num_slots(pool) * pool.row_bytes
 
 
 def _block_scales(pool: PoolLayout) -> int:
-    """An fp4 block is eight bytes of values and one of scale."""
-    is_fp4 = pool.kv_dtype == "fp4" and not isinstance(pool.format, RecurrentState)
-    return _payload(pool) // 9 if is_fp4 else 0
+    return pool.num_layers * _num_slots(pool) * pool.row_scale_bytes
 
 
 def _describe(plan: Plan, index: int) -> str:
     pool = plan.pools[index]
-    unit = "states" if isinstance(pool.format, RecurrentState) else "tokens"
+    unit = "states" if pool.format.is_state else "tokens"
     layers = f"{pool.num_layers} layer" + "s" * (pool.num_layers > 1)
-    parts = [f"{_num_slots(pool):,} {unit} x {layers}", *_format_parts(pool)]
+    parts = [f"{_num_slots(pool):,} {unit} x {layers}", *pool.format.describe()]
+    if pool.kv_dtype != plan.kv_dtype:
+        parts.append(pool.kv_dtype)
     arena = next(number for number, arena in enumerate(plan.arenas) if index in arena.pools)
     local = (g.retention for g in plan.groups if g.arena == arena and g.retention.is_local)
     parts += dict.fromkeys(f"{retention.kind} {retention.num_tokens:,}" for retention in local)
     if pool.num_groups > 1:
         parts.append(f"shared by {pool.num_groups} groups")
     return ", ".join(parts)
-
-
-def _format_parts(pool: PoolLayout) -> Iterator[str]:
-    format = pool.format
-    if isinstance(format, MHA):
-        yield f"{format.num_kv_heads} x ({format.head_dim} + {format.v_head_dim})"
-        if format.heavy_channel_num:
-            yield "labels"
-    elif isinstance(format, MLA):
-        yield f"latent {format.kv_lora_rank} + {format.qk_rope_head_dim}"
-        if format.index_head_dim:
-            yield "index keys"

@@ -5,8 +5,9 @@ import itertools
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.dtypes import canonical_dtype
+from kvjax.planning.formats import MHA, check_fields
 from kvjax.planning.hf.model import read_model
-from kvjax.planning.layers import MHA, LayerSpec, check_fields
+from kvjax.planning.layers import LayerSpec, Retention
 from kvjax.planning.limits import MAX_CONTEXT_LEN, MAX_LAYERS, check_int
 
 
@@ -45,7 +46,8 @@ class ModelSpec:
             object.__setattr__(self, field, tuple(layers))
         check_int("The number of layers", len(self.layers), 1, MAX_LAYERS)
         check_fields(self, 1, MAX_CONTEXT_LEN, "context_len")
-        has_encoder = any(layer.cross_attention for layer in self.layers)
+        retentions = {role.retention for layer in set(self.layers) for role in layer.roles}
+        has_encoder = Retention("encoder") in retentions
         check_fields(self, int(has_encoder), MAX_CONTEXT_LEN, "max_encoder_len")
         if not isinstance(self.causal, bool):
             raise InvalidArgumentError(f"causal is True or False, not {self.causal!r}.")
@@ -113,5 +115,6 @@ def _describe(layer: LayerSpec) -> str:
         "shared" if layer.shares_kv_with is not None else layer.attention and layer.retention.kind,
         layer.state and "state",
         layer.cross_attention and "cross",
+        *(role.name for role in layer.extra_roles),
     ]
     return "+".join(part for part in parts if isinstance(part, str)) or "empty"

@@ -14,12 +14,10 @@ from kvjax.pallas.checks import as_floats, as_indices
 from kvjax.planning.limits import check_int
 from kvjax.pools.base import Kernels
 from kvjax.pools.batch import Batch
-from kvjax.pools.cache import KVCache
-from kvjax.pools.checks import check_type, is_traced
-from kvjax.pools.layer_io import Site
-from kvjax.pools.mha import DoubleSparseTokenToKVPool
-from kvjax.pools.mla import NSATokenToKVPool
-from kvjax.pools.routing import Role
+from kvjax.pools.cache import KVCache, find_site
+from kvjax.pools.checks import is_traced
+from kvjax.pools.layer_io import ENCODER_OUTPUT, TOKENS, Site
+from kvjax.pools.routing import choose_role
 from kvjax.pools.sharding import PER_HEAD, PER_REPLICA, Split, num_shards
 
 
@@ -36,6 +34,7 @@ def attend(
     sinks: ArrayLike | None = None,
     cross: bool = False,
     selected: ArrayLike | None = None,
+    role: str | None = None,
     group: str | int | None = None,
     backend: Backend | None = None,
 ) -> Array:
@@ -56,11 +55,12 @@ def attend(
         cross: attend to the encoder's output, as stored by `cache.write_cross`.
         selected: `[T, K]` or `[T, Hq, K]` distinct indices into the sequence, padded with -1, as
             `select_tokens` gives. Only those keys are read, and only if they are visible anyway.
+        role: attend to one of the layer's `extra_roles`.
         group: with a traced layer: see `KVCache`.
         backend: runs or raises. By default, the cache's.
     """
-    site = _site(cache, "cross_attention" if cross else "attention", layer, batch, group, backend)
-    queries = _as_heads(site, "q", q)
+    site = _site(cache, choose_role(role, cross), layer, batch, group, backend)
+    queries, cross = _as_heads(site, "q", q), site.holds == ENCODER_OUTPUT
     if scale is None and not cross:
         scale = _layer_setting(site, "softmax_scale")
     options = _visibility(site, causal, window) | {"scale": scale, "soft_cap": soft_cap}
@@ -92,6 +92,7 @@ def select_tokens(
     *,
     weights: ArrayLike | None = None,
     top_k: int | None = None,
+    role: str = "attention",
     group: str | int | None = None,
 ) -> Array:
     """The visible keys that score best for each token, best first, for `attend(selected=...)`.
@@ -103,20 +104,21 @@ def select_tokens(
     Double sparsity: `q [T, Hq, C]` are the queries' heavy channels, a key scores `q . label`, and
     the result is `[T, Hq, top_k]`.
     """
-    site = _site(cache, "attention", layer, batch, group, None)
+    site = _site(cache, role, layer, batch, group, None)
     options: dict[str, Any] = _visibility(site, True, None)
-    if isinstance(site.pool, NSATokenToKVPool):
-        options["top_k"] = site.pool._format.index_topk or None if top_k is None else top_k
+    layout = site.pool.layout
+    if "index" in layout.fields:
+        options["top_k"] = layout.format.default_top_k if top_k is None else top_k
         queries = as_floats("q", q, (site.num_tokens, None, None))
         extra = {"weights": as_floats("weights", weights, queries.shape[:2])}
         split = PER_REPLICA
-    elif isinstance(site.pool, DoubleSparseTokenToKVPool) and weights is None:
+    elif "label" in layout.fields and weights is None:
         options["top_k"], queries, extra, split = top_k, _as_heads(site, "q", q), {}, PER_HEAD
     else:
         raise InvalidArgumentError(
             "select_tokens needs a layer with index keys, and weights; or a layer with labels "
             f"(heavy_channel_num), and no weights. Layer {site.place.layer} is "
-            f"{site.pool.layout.format}."
+            f"{layout.format}."
         )
 
     sees_images = attends_within_images(site)
@@ -137,7 +139,7 @@ def _layer_setting(site: Site, name: str) -> Any:
     """A field of the layer's `LayerSpec`. A traced layer's must be that of its whole group."""
     plan, place, layers = site.plan, site.place, [site.place.layer]
     if is_traced(place.index):
-        routes = enumerate(each.attention for each in plan.routes)
+        routes = enumerate(each.get(place.role) for each in plan.routes)
         layers = [i for i, at in routes if at and (at.group, at.pool) == (place.group, place.pool)]
     values = {getattr(plan.layers[layer], name) for layer in layers}
     if len(values) > 1:
@@ -178,14 +180,14 @@ def ragged_batch(site: Site, causal: bool, sees_images: bool) -> RaggedBatch:
 
 def _site(
     cache: KVCache,
-    role: Role,
+    role: str,
     layer: ArrayLike,
     batch: Batch,
     group: str | int | None,
     backend: Backend | None,
 ) -> Site:
-    check_type("cache", cache, KVCache, "KVCache.create")
-    site = cache._site(role, layer, batch, group)
+    site = find_site(cache, role, layer, batch, group)
+    site.check_holds(TOKENS, ENCODER_OUTPUT)
     if backend is None:
         return site
     kernels = Kernels(backend, site.pool.kernels.interpret)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypedDict, get_args
+from typing import Any, NamedTuple, Self, TypedDict, TypeVar, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,11 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import Backend
 from kvjax.pallas.backends import target_platform
 from kvjax.pallas.checks import Shape, as_indices
-from kvjax.planning import pool_layout
-from kvjax.planning.layers import Format
-from kvjax.planning.layout import Buffer, PoolLayout
+from kvjax.planning.formats import Format
+from kvjax.planning.layout import Buffer, PoolLayout, pool_layout
 from kvjax.planning.limits import check_int
 from kvjax.pools import storage
-from kvjax.pools.checks import STATIC, as_layer, check_alive, check_distinct, is_traced
+from kvjax.pools.checks import STATIC, check_alive, check_distinct, is_traced
 from kvjax.pools.sharding import WHOLE, Placement, Split, allocate
 
 
@@ -80,35 +79,6 @@ class Pool:
     start_layer: int = dataclasses.field(default=0, metadata=STATIC)
     kernels: Kernels = dataclasses.field(default=Kernels(), metadata=STATIC)
 
-    @classmethod
-    def _create(
-        cls,
-        format: Format,
-        size: int,
-        *,
-        page_size: int,
-        dtype: object,
-        layer_num: int,
-        start_layer: int = 0,
-        platform: str | None = None,
-        device: jax.Device | None = None,
-        backend: Backend | None = None,
-        interpret: bool = False,
-    ) -> Self:
-        num_pages, rest = divmod(check_int("size", size, 1), check_int("page_size", page_size, 1))
-        if rest:
-            raise InvalidArgumentError(f"size={size} is no multiple of page_size={page_size}.")
-        layout = pool_layout(
-            format,
-            num_layers=layer_num,
-            num_pages=num_pages + 1,
-            page_size=page_size,
-            kv_dtype=dtype,
-            platform=platform or (device.platform if device else target_platform()),
-        )
-        first, kernels = check_int("start_layer", start_layer, 0), Kernels(backend, interpret)
-        return cls(*allocate_pool(layout, device), layout, first, kernels)
-
     @property
     def page_size(self) -> int:
         return self.layout.page_size
@@ -145,7 +115,7 @@ class Pool:
 
     def get_cpu_copy(self, indices: ArrayLike) -> dict[str, np.ndarray]:
         """Everything stored for these slots: `[num_layers, len(indices), ...]` by buffer name."""
-        slots = self._slots_in_all_layers(self._as_slots("indices", indices, low=0))
+        slots = self._slots_in_all_layers(as_slots(self, "indices", indices, low=0))
         copy = {
             buffer.name: storage.take_rows(self.layout, self.buffers, which, slots)
             for which, buffer in enumerate(self.layout.buffers)
@@ -156,7 +126,7 @@ class Pool:
 
     def load_cpu_copy(self, kv_cache_cpu: Mapping[str, ArrayLike], indices: ArrayLike) -> Self:
         """Store a `get_cpu_copy` of this pool, or of one with its format and scales, in slots."""
-        targets = self._as_targets("indices", indices)
+        targets = as_targets(self, "indices", indices)
         self._check_copy(kv_cache_cpu, len(targets))
         slots, buffers = self._slots_in_all_layers(targets).reshape(-1), self.buffers
         with jax.named_scope("kvjax.load_cpu_copy"):
@@ -192,7 +162,7 @@ class Pool:
         return infos
 
     def _move(self, targets: ArrayLike, sources: ArrayLike, *, whole_pages: bool) -> Self:
-        self._check_usable()
+        check_usable(self)
         last = self.layout.num_pages * (1 if whole_pages else self.page_size) - 1
         to = as_indices("The targets", targets, (None,), high=last)
         source = as_indices("The sources", sources, to.shape, high=last)
@@ -203,24 +173,13 @@ class Pool:
             buffers = storage.move(self.layout, self.buffers, to, source, whole_pages=whole_pages)
         return dataclasses.replace(self, buffers=buffers)
 
-    def _check_usable(self) -> None:
-        check_alive("pool", self)
-        if self.buffers[0].shape != self.layout.shape(self.layout.buffers[0]):
-            raise InvalidArgumentError(
-                "This pool is split over a mesh. Use the cache's methods, or call this one "
-                "inside shard_map with cache.partition_specs()."
-            )
-
     def _check_copy(self, copy: Mapping[str, Any], num_slots: int) -> None:
-        slots = jax.ShapeDtypeStruct((self.layer_num, num_slots), jnp.int32)
-        wanted = {
-            buffer.name: jax.eval_shape(
-                lambda b, s, which=which: storage.take_rows(self.layout, b, which, s),
-                self.buffers,
-                slots,
-            )
-            for which, buffer in enumerate(self.layout.buffers)
-        } | ({} if self.scales is None else {"scales": self.scales})
+        wanted: dict[str, Any] = {
+            b.name: jax.ShapeDtypeStruct((self.layer_num, num_slots, *b.row_shape), b.dtype)
+            for b in self.layout.buffers
+        }
+        if self.scales is not None:
+            wanted["scales"] = self.scales
         needed = _describe(wanted)
         given = _describe(copy) if isinstance(copy, Mapping) else type(copy).__name__
         if given != needed:
@@ -233,30 +192,65 @@ class Pool:
                 "with with_scales()."
             )
 
-    def _as_slots(self, name: str, loc: ArrayLike, shape: Shape = (None,), **limits: int) -> Any:
-        self._check_usable()
-        return as_indices(name, loc, shape, high=self.size + self.page_size - 1, **limits)
-
-    def _as_targets(self, name: str, loc: ArrayLike, shape: Shape = (None,)) -> Any:
-        slots = self._as_slots(name, loc, shape)
-        check_distinct(name, slots)
-        return slots
-
-    def _index(self, layer_id: ArrayLike) -> Any:
-        end = self.start_layer + self.layer_num
-        return as_layer(layer_id, self.start_layer, end) - self.start_layer
-
-    def _in_layer(self, index: Any, slots: Any) -> Array:
-        return storage.in_layer(index, self.size + self.page_size, self.layer_num, slots)
-
     def _slots_in_all_layers(self, slots: Any) -> Array:
-        return self._in_layer(jnp.arange(self.layer_num, dtype=jnp.int32)[:, None], slots)
+        layers = jnp.arange(self.layer_num, dtype=jnp.int32)[:, None]
+        return storage.in_layer(layers, self.size + self.page_size, self.layer_num, slots)
 
-    def _or_nan(self, index: Any, result: Array) -> Array:
-        """Tracing cannot raise for a layer that is out of range, so make the mistake plain."""
-        if not is_traced(index):
-            return result
-        return jnp.where((index >= 0) & (index < self.layer_num), result, jnp.nan)
+
+P = TypeVar("P", bound=Pool)
+
+
+def create_pool(
+    cls: type[P],
+    format: Format,
+    size: int,
+    *,
+    page_size: int,
+    dtype: object,
+    layer_num: int,
+    start_layer: int = 0,
+    platform: str | None = None,
+    device: jax.Device | None = None,
+    backend: Backend | None = None,
+    interpret: bool = False,
+) -> P:
+    """A zeroed pool of `size` slots after the reserved page, outside any plan."""
+    num_pages, rest = divmod(check_int("size", size, 1), check_int("page_size", page_size, 1))
+    if rest:
+        raise InvalidArgumentError(f"size={size} is no multiple of page_size={page_size}.")
+    layout = pool_layout(
+        format,
+        num_layers=layer_num,
+        num_pages=num_pages + 1,
+        page_size=page_size,
+        kv_dtype=dtype,
+        platform=platform or (device.platform if device else target_platform()),
+    )
+    first, kernels = check_int("start_layer", start_layer, 0), Kernels(backend, interpret)
+    return cls(*allocate_pool(layout, device), layout, first, kernels)
+
+
+def check_usable(pool: Pool) -> None:
+    """Refuse a pool that was donated, or whose arrays hold more than one device's part."""
+    check_alive("pool", pool)
+    if pool.buffers[0].shape != pool.layout.shape(pool.layout.buffers[0]):
+        raise InvalidArgumentError(
+            "This pool is split over a mesh. Use the cache's methods, or call this one "
+            "inside shard_map with cache.partition_specs()."
+        )
+
+
+def as_slots(pool: Pool, name: str, loc: ArrayLike, shape: Shape = (None,), **limits: int) -> Any:
+    """The argument `name` as slots of one layer. Their range is checked if they are on the host."""
+    check_usable(pool)
+    return as_indices(name, loc, shape, high=pool.size + pool.page_size - 1, **limits)
+
+
+def as_targets(pool: Pool, name: str, loc: ArrayLike, shape: Shape = (None,)) -> Any:
+    """`as_slots` for slots to write to, which must also differ."""
+    slots = as_slots(pool, name, loc, shape)
+    check_distinct(name, slots)
+    return slots
 
 
 def _describe(arrays: Mapping[str, Any]) -> dict[str, str]:
@@ -266,13 +260,13 @@ def _describe(arrays: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def buffer_split(buffer: Buffer) -> Split:
+def _buffer_split(buffer: Buffer) -> Split:
     return Split(tensor_axis=None if buffer.shard_axis is None else buffer.shard_axis + 1)
 
 
 def pool_splits(pool: Pool) -> Any:
     """The pool with a `Split` in place of each array."""
-    buffers: Any = tuple(map(buffer_split, pool.layout.buffers))
+    buffers: Any = tuple(map(_buffer_split, pool.layout.buffers))
     scales: Any = None if pool.scales is None else WHOLE
     return dataclasses.replace(pool, buffers=buffers, scales=scales)
 
@@ -282,7 +276,7 @@ def allocate_pool(
 ) -> tuple[storage.Buffers, Array | None]:
     """Zeroed buffers, and scales of one."""
     buffers = tuple(
-        allocate(layout.shape(buffer), buffer.dtype, buffer_split(buffer), where)
+        allocate(layout.shape(buffer), buffer.dtype, _buffer_split(buffer), where)
         for buffer in layout.buffers
     )
     shape = layout.scale_shape

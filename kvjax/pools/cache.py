@@ -20,7 +20,6 @@ from kvjax.manager.order import Fault, check_record
 from kvjax.pallas import Backend
 from kvjax.pallas.checks import as_indices
 from kvjax.planning.buckets import Bucket, record_size
-from kvjax.planning.layers import MHA, MLA
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.plans import Plan
 from kvjax.planning.sizes import format_bytes
@@ -32,7 +31,7 @@ from kvjax.pools.checks import STATIC, check_alive, check_type, is_traced
 from kvjax.pools.mamba import LayerState, MambaPool
 from kvjax.pools.mha import DoubleSparseTokenToKVPool, MHATokenToKVPool
 from kvjax.pools.mla import MLATokenToKVPool, NSATokenToKVPool
-from kvjax.pools.routing import Role, find_place, first_scale_row, group_view
+from kvjax.pools.routing import find_place, first_scale_row, group_view
 from kvjax.pools.sharding import (
     PER_REPLICA,
     Placement,
@@ -53,6 +52,8 @@ class KVCache:
     as under `lax.scan`. Its group must then be known: the only one there is, or `group=` with a
     name from `plan.groups` or the id of any layer in the group. Give an id for a draft model's
     layers. A traced layer outside the group writes nothing and reads NaN.
+
+    `role` names one of the layer's `extra_roles`, in place of the usual one for that call.
     """
 
     pools: tuple[Pool, ...]
@@ -122,7 +123,7 @@ class KVCache:
         and `check` says why. Outside `jit`, this raises `OutOfStepError` itself.
         """
         check_type("inputs", inputs, StepInputs, "step.inputs")
-        self._check_step(inputs.bucket)
+        _check_step(self, inputs.bucket)
         replicas, size = num_shards(self.placement)[0], field_map(inputs.bucket).size
         if replicas > 1 and np.ndim(inputs.packed) == 1:
             raise InvalidArgumentError(
@@ -177,6 +178,7 @@ class KVCache:
         *,
         label: ArrayLike | None = None,
         index_key: ArrayLike | None = None,
+        role: str = "attention",
         group: str | int | None = None,
     ) -> Self:
         """Store the step's tokens for one layer. Padding rows are ignored.
@@ -187,8 +189,10 @@ class KVCache:
             label: `[T, H, C]`, the keys' heavy channels; for double sparsity only.
             index_key: `[T, I]`; for NSA only.
         """
-        site = self._site("attention", layer, batch, group, writing=True)
-        return self._with_pool(site, layer_io.write(site, k, v, label, index_key))
+        site = find_site(self, role, layer, batch, group, writing=True)
+        return self._with_pool(
+            site, layer_io.write(site, k=k, v=v, label=label, index_key=index_key)
+        )
 
     def write_cross(
         self,
@@ -197,6 +201,7 @@ class KVCache:
         k: ArrayLike,
         v: ArrayLike,
         *,
+        role: str = "cross_attention",
         group: str | int | None = None,
     ) -> Self:
         """Store one layer's keys `[N, H, D]` and values for the encoder's output.
@@ -204,17 +209,17 @@ class KVCache:
         They are those of the sequences marked in `batch.encoder_writes`, end to end and in order.
         Any rows after them are padding. Read them with `attend(..., cross=True)`.
         """
-        site = self._site("cross_attention", layer, batch, group, writing=True)
+        site = find_site(self, role, layer, batch, group, writing=True)
         return self._with_pool(site, layer_io.write_cross(site, k, v))
 
     def read_state(
-        self, layer: ArrayLike, batch: Batch, *, group: str | int | None = None
+        self, layer: ArrayLike, batch: Batch, *, role: str = "state", group: str | int | None = None
     ) -> LayerState:
         """Each sequence's recurrent state `[B, ...]` before this step; zeros at its start.
 
         Read a layer's state before writing it: one sequence's old slot may be another's new one.
         """
-        return layer_io.read_state(self._site("state", layer, batch, group))
+        return layer_io.read_state(find_site(self, role, layer, batch, group))
 
     def write_state(
         self,
@@ -223,6 +228,7 @@ class KVCache:
         state: LayerState,
         *,
         drafts: LayerState | None = None,
+        role: str = "state",
         group: str | int | None = None,
     ) -> Self:
         """Store each sequence's state `[B, ...]` after its last token that is no draft.
@@ -231,7 +237,7 @@ class KVCache:
             drafts: `[B, D, ...]`, the state after each draft. It is required in buckets whose
                 `num_drafts` is not 0, and ignored past `batch.draft_lens`.
         """
-        site = self._site("state", layer, batch, group, writing=True)
+        site = find_site(self, role, layer, batch, group, writing=True)
         return self._with_pool(site, layer_io.write_state(site, state, drafts))
 
     def with_scales(self, k_scale: ArrayLike, v_scale: ArrayLike | None = None) -> Self:
@@ -246,13 +252,13 @@ class KVCache:
             raise InvalidArgumentError(
                 f"This {self.plan.kv_dtype} cache has no per-layer scales; only plain fp8 does."
             )
-        all_latent = all(isinstance(pool.layout.format, MLA) for pool in pools.values())
+        all_latent = all(pool.layout.heads.is_latent for pool in pools.values())
         by_layer = stack_scales(k_scale, v_scale, len(self.plan.routes), all_latent)
         new_pools = list(self.pools)
         for index, pool in pools.items():
             assert isinstance(pool, TokenPool)
             scales = by_layer[_layers_by_scale_row(self.plan, index)]
-            is_latent = isinstance(pool.layout.format, MLA)
+            is_latent = pool.layout.heads.is_latent
             new_pools[index] = pool.with_scales(scales[:, 0], None if is_latent else scales[:, 1])
         record, scaled = self.record, [new_pools[index].scales for index in pools]
         if any(map(is_traced, scaled)):
@@ -293,45 +299,56 @@ class KVCache:
         pools, record = tuple(map(pool_splits, self.pools)), cast(Array, PER_REPLICA)
         return dataclasses.replace(self, pools=pools, tables=tables, record=record)
 
-    def _check_step(self, bucket: Bucket) -> None:
-        check_alive("cache", self)
-        if bucket not in self.plan.buckets:
-            raise InvalidArgumentError(
-                f"This step was prepared for another plan: {bucket} is not one of this cache's. "
-                "Create the cache and the manager from the same plan."
-            )
-
-    def _site(
-        self, role: Role, layer: Any, batch: Batch, group: str | int | None, writing: bool = False
-    ) -> layer_io.Site:
-        check_type("batch", batch, Batch, "cache.begin")
-        self._check_step(batch.bucket)
-        if not is_traced(self.record):
-            self.check()
-        place = find_place(self.plan, role, layer, group, writing=writing)
-        pool = group_view(self.plan, self.pools[place.pool], place)
-        return layer_io.Site(
-            self.plan, place, pool, self.tables[place.group], self.record, batch, self.placement
-        )
-
     def _with_pool(self, site: layer_io.Site, pool: Pool) -> Self:
         return self.with_buffers(site.place.pool, pool.buffers)
 
 
+def find_site(
+    cache: KVCache,
+    role: str,
+    layer: Any,
+    batch: Batch,
+    group: str | int | None,
+    *,
+    writing: bool = False,
+) -> layer_io.Site:
+    """Check the arguments that every call for one layer has, and find that layer's data."""
+    check_type("cache", cache, KVCache, "KVCache.create")
+    check_type("batch", batch, Batch, "cache.begin")
+    _check_step(cache, batch.bucket)
+    if not is_traced(cache.record):
+        cache.check()
+    place = find_place(cache.plan, role, layer, group, writing=writing)
+    pool = group_view(cache.plan, cache.pools[place.pool], place)
+    return layer_io.Site(
+        cache.plan, place, pool, cache.tables[place.group], cache.record, batch, cache.placement
+    )
+
+
+def _check_step(cache: KVCache, bucket: Bucket) -> None:
+    check_alive("cache", cache)
+    if bucket not in cache.plan.buckets:
+        raise InvalidArgumentError(
+            f"This step was prepared for another plan: {bucket} is not one of this cache's. "
+            "Create the cache and the manager from the same plan."
+        )
+
+
 def _pool_class(layout: PoolLayout) -> type[Pool]:
-    shape = layout.format
-    if isinstance(shape, MHA):
-        return DoubleSparseTokenToKVPool if shape.heavy_channel_num else MHATokenToKVPool
-    if isinstance(shape, MLA):
-        return NSATokenToKVPool if shape.index_head_dim else MLATokenToKVPool
-    return MambaPool
+    """The class that has SGLang's methods for these fields. The cache itself needs none of them."""
+    by_fields: dict[tuple[str, ...], type[Pool]] = {
+        ("k", "v"): MHATokenToKVPool,
+        ("k", "v", "label"): DoubleSparseTokenToKVPool,
+        ("kv",): MLATokenToKVPool,
+        ("kv", "index"): NSATokenToKVPool,
+    }
+    return MambaPool if layout.format.is_state else by_fields[tuple(layout.fields)]
 
 
 def _layers_by_scale_row(plan: Plan, pool: int) -> np.ndarray:
     rows = {
         first_scale_row(plan, route.group, pool) + route.index: layer
-        for layer, routes in enumerate(plan.routes)
-        for route in routes.stored
+        for layer, route in plan.stored_routes()
         if route.pool == pool
     }
     return np.array([rows[row] for row in range(len(rows))])

@@ -7,21 +7,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas.checks import as_floats
-from kvjax.planning.layers import MHA, MLA, StateTensor
+from kvjax.planning.fields import Field
 from kvjax.planning.plans import Plan
-from kvjax.pools import records, rows
+from kvjax.pools import records
 from kvjax.pools.base import pool_splits
 from kvjax.pools.batch import Batch
 from kvjax.pools.begin import encoder_slots
 from kvjax.pools.checks import is_traced
-from kvjax.pools.mamba import LayerState, check_state
-from kvjax.pools.routing import Place, layer_spec
+from kvjax.pools.layer import PoolLayer, argument_name
+from kvjax.pools.mamba import LayerState, join_state, split_state
+from kvjax.pools.routing import Place
 from kvjax.pools.sharding import (
-    PER_HEAD,
     PER_REPLICA,
     WHOLE,
     Placement,
@@ -32,10 +31,14 @@ from kvjax.pools.sharding import (
 )
 from kvjax.pools.table import ReqToTokenPool
 
+TOKENS = "the sequence's own tokens: use write and attend"
+ENCODER_OUTPUT = "the encoder's output: use write_cross and attend"
+STATE = "recurrent state: use read_state and write_state"
+
 
 @dataclasses.dataclass(frozen=True)
 class Site:
-    """One layer of a cache in one step."""
+    """What one role of one layer needs of a cache in one step."""
 
     plan: Plan
     place: Place
@@ -57,6 +60,25 @@ class Site:
         if not is_traced(self.place.index):
             in_step = records.has_begun(self.record, self.batch.stamp)
         return jnp.where(in_step[0], x, jnp.nan)
+
+    @property
+    def layer(self) -> PoolLayer:
+        """The layer in its pool. Use it inside `run`, where the pool is one device's part."""
+        return PoolLayer(self.pool, self.place.index)
+
+    @property
+    def holds(self) -> str:
+        """`TOKENS`, `ENCODER_OUTPUT` or `STATE`."""
+        if self.pool.layout.format.is_state:
+            return STATE
+        return ENCODER_OUTPUT if self.batch.slots[self.place.group] is None else TOKENS
+
+    def check_holds(self, *wanted: str) -> None:
+        """Refuse a call that is meant for another kind of role."""
+        if self.holds not in wanted:
+            raise InvalidArgumentError(
+                f"Role {self.place.role!r} of layer {self.place.layer} holds {self.holds}."
+            )
 
     def run(
         self, fn: Callable[..., Any], args: tuple[Any, ...], splits: tuple[Any, ...], out: Any
@@ -86,87 +108,51 @@ class Site:
         )
 
 
-def write(site: Site, k: Any, v: Any, label: Any, index_key: Any) -> Any:
-    shape = site.pool.layout.format
-    if isinstance(shape, MHA):
-        widths = {"k": shape.head_dim, "v": shape.v_head_dim, "label": shape.heavy_channel_num}
-    else:
-        widths = {"k": rows.head_shape(site.pool.layout)[1], "index_key": shape.index_head_dim}
-    for name, value in {"k": k, "v": v, "label": label, "index_key": index_key}.items():
-        if bool(widths.get(name)) != (value is not None):
-            remedy = "pass" if value is None else "leave out"
-            raise InvalidArgumentError(
-                f"Layer {site.place.layer} stores {', '.join(n for n in widths if widths[n])}: "
-                f"{remedy} {name}."
-            )
-    splits = pool_splits(site.pool)
-    if isinstance(shape, MLA):
-        k = as_floats("k", k, (site.num_tokens, 1, widths["k"]))
-        if index_key is not None:
-            index_key = as_floats("index_key", index_key, (site.num_tokens, shape.index_head_dim))
-        return site.run(_write_latent, (k, index_key), (PER_REPLICA, PER_REPLICA), splits)
-    whole = layer_spec(site.plan, site.place.layer).attention if site.placement else None
-    parts = tuple(
-        _by_head(site, name, value, site.num_tokens, widths[name], whole)
-        for name, value in (("k", k), ("v", v), ("label", label))
-        if value is not None
-    )
-    return site.run(_write_heads, parts, (PER_HEAD,) * len(parts), splits)
+def write(site: Site, **arguments: Any) -> Any:
+    """The pool with the step's tokens stored. `arguments` are those of `KVCache.write`."""
+    site.check_holds(TOKENS)
+    rows = _as_rows(site, arguments, site.num_tokens)
+
+    def local(site: Site, rows: dict[str, Array]) -> Any:
+        slots = site.batch.slots[site.place.group]
+        assert slots is not None
+        # Attention kernels other than kvjax's learn of a fault through the keys.
+        key = site.pool.layout.heads.key_field
+        return site.layer.write(slots, rows | {key: site.nan_if_out_of_step(rows[key])})
+
+    return site.run(local, (rows,), (_splits(site, 1),), pool_splits(site.pool))
 
 
-def _write_heads(site: Site, k: Array, *parts: Array) -> Any:
-    # Attention kernels other than kvjax's learn of a fault through the keys.
-    slots, k = site.batch.slots[site.place.group], site.nan_if_out_of_step(k)
-    return site.pool.set_kv_buffer(site.place.index, slots, k, *parts)
+def write_cross(site: Site, k: Any, v: Any) -> Any:
+    """The pool with the encoder outputs of this step stored."""
+    site.check_holds(ENCODER_OUTPUT)
+    length = len(as_floats("k", k, (None, None, None)))
+    rows = _as_rows(site, {"k": k, "v": v}, length)
+    replicas = num_shards(site.placement)[0]
+    if length % replicas:
+        raise InvalidArgumentError(f"The {length} rows of k do not divide among the replicas.")
 
-
-def _write_latent(site: Site, k: Array, index_key: Array | None) -> Any:
-    pool = _write_heads(site, k)
-    if index_key is None:
-        return pool
-    return pool.set_index_key(site.place.index, site.batch.slots[site.place.group], index_key)
-
-
-def write_cross(site: Site, k: ArrayLike, v: ArrayLike) -> Any:
-    shape = site.pool.layout.format
-    whole = layer_spec(site.plan, site.place.layer).cross_attention if site.placement else None
-    keys = _by_head(site, "k", k, None, shape.head_dim, whole)
-    values = _by_head(site, "v", v, len(keys), shape.v_head_dim, whole)
-    if len(keys) % num_shards(site.placement)[0]:
-        raise InvalidArgumentError(f"The {len(keys)} rows of k do not divide among the replicas.")
-
-    def local(site: Site, k: Array, v: Array) -> Any:
+    def local(site: Site, rows: dict[str, Array]) -> Any:
         assert site.table is not None
-        slots = encoder_slots(site.table, site.batch, site.plan.page_size, len(k))
-        return site.pool.set_kv_buffer(site.place.index, slots, k, v)
+        slots = encoder_slots(site.table, site.batch, site.plan.page_size, length // replicas)
+        return site.layer.write(slots, rows)
 
-    return site.run(local, (keys, values), (PER_HEAD, PER_HEAD), pool_splits(site.pool))
-
-
-def _by_head(
-    site: Site, name: str, value: Any, length: int | None, width: int, whole: Any
-) -> Array:
-    """`value` with a head for each that the devices hold. Too few heads are repeated."""
-    held = site.pool.layout.format.num_kv_heads * num_shards(site.placement)[1]
-    given = as_floats(name, value, (None, None, None)).shape[1]
-    heads = held if whole is None or given == held else min(whole.num_kv_heads, held)
-    array = as_floats(name, value, (length, heads, width))
-    if heads == held:
-        return array
-    repeated = jnp.broadcast_to(array[:, :, None], (len(array), heads, held // heads, width))
-    return repeated.reshape(len(array), held, width)
+    return site.run(local, (rows,), (_splits(site, 1),), pool_splits(site.pool))
 
 
 def read_state(site: Site) -> LayerState:
+    site.check_holds(STATE)
+
     def local(site: Site) -> LayerState:
         slots = site.batch.state_slots[site.place.group]
         assert slots is not None
         return jax.tree.map(site.nan_if_out_of_step, site.pool.read(site.place.index, slots[:, 0]))
 
-    return site.run(local, (), (), _map_state(site, lambda tensor: _state_split(tensor, 1)))
+    return site.run(local, (), (), join_state(_splits(site, 1)))
 
 
 def write_state(site: Site, state: LayerState, drafts: LayerState | None) -> Any:
+    site.check_holds(STATE)
     num_seqs, num_drafts = site.batch.bucket.num_seqs, site.batch.bucket.num_drafts
     if num_drafts and drafts is None:
         raise InvalidArgumentError(
@@ -176,10 +162,7 @@ def write_state(site: Site, state: LayerState, drafts: LayerState | None) -> Any
     states = [_as_state(site, state, (num_seqs,))]
     if num_drafts and drafts is not None:
         states.append(_as_state(site, drafts, (num_seqs, num_drafts)))
-    splits = tuple(
-        _map_state(site, lambda tensor, axes=axes: _state_split(tensor, axes))
-        for axes in range(1, len(states) + 1)
-    )
+    splits = tuple(join_state(_splits(site, axes)) for axes in range(1, len(states) + 1))
 
     def local(site: Site, state: LayerState, drafts: LayerState | None = None) -> Any:
         index, group = site.place.index, site.place.group
@@ -191,22 +174,52 @@ def write_state(site: Site, state: LayerState, drafts: LayerState | None) -> Any
     return site.run(local, tuple(states), splits, pool_splits(site.pool))
 
 
+def _as_rows(site: Site, arguments: dict[str, Any], length: int) -> dict[str, Array]:
+    """The rows of each of the pool's fields. An argument must be given just if it has a field."""
+    fields = {argument_name(name): field for name, field in site.pool.layout.fields.items()}
+    for name in (*arguments, *fields):
+        if (name in fields) != (arguments.get(name) is not None):
+            remedy = "pass" if name in fields else "leave out"
+            raise InvalidArgumentError(
+                f"Layer {site.place.layer} stores {', '.join(fields)}: {remedy} {name}."
+            )
+    return {
+        field.name: as_floats(name, arguments[name], (length, *field.shape))
+        if field.shard_axis is None
+        else _by_head(site, name, arguments[name], length, field)
+        for name, field in fields.items()
+    }
+
+
+def _by_head(site: Site, name: str, value: Any, length: int, field: Field) -> Array:
+    """`value` with a head for each that the devices hold.
+
+    Where the model has fewer heads than there are devices, it may give each of them once.
+    """
+    held, width = field.shape[0] * num_shards(site.placement)[1], field.shape[1]
+    given = as_floats(name, value, (None, None, None)).shape[1]
+    whole = site.plan.routes[site.place.layer][site.place.role].format.heads
+    assert whole is not None
+    heads = held if given == held else min(whole.num_heads, held)
+    array = as_floats(name, value, (length, heads, width))
+    if heads == held:
+        return array
+    repeated = jnp.broadcast_to(array[:, :, None], (length, heads, held // heads, width))
+    return repeated.reshape(length, held, width)
+
+
 def _as_state(site: Site, state: LayerState, leading: tuple[int, ...]) -> LayerState:
-    shape = site.pool.layout.format
-    check_state(shape, state)
-    given = dict(zip(shape.tensors, (*state.conv, state.temporal), strict=False))
-    arrays = []
-    for name, tensor in shape.tensors.items():
-        split = _state_split(tensor, len(leading))
-        wanted = global_shape((*leading, *tensor.shape), split, site.placement)
-        arrays.append(as_floats(f"The state's {name}", given[name], wanted))
-    return LayerState(tuple(arrays[: len(shape.conv)]), *arrays[len(shape.conv) :])
+    """`state`, if each tensor has the shape `[*leading, ...]` on each device."""
+    layout, splits, checked = site.pool.layout, _splits(site, len(leading)), {}
+    for name, tensor in split_state(layout, state).items():
+        shape = global_shape((*leading, *layout.fields[name].shape), splits[name], site.placement)
+        checked[name] = as_floats(f"The state's {name}", tensor, shape)
+    return join_state(checked)
 
 
-def _map_state(site: Site, fn: Callable[..., Any]) -> LayerState:
-    shape = site.pool.layout.format
-    return LayerState(tuple(map(fn, shape.conv)), shape.temporal and fn(shape.temporal))
-
-
-def _state_split(tensor: StateTensor, num_leading: int) -> Split:
-    return Split(tensor_axis=None if tensor.shard_axis is None else tensor.shard_axis + num_leading)
+def _splits(site: Site, num_leading: int) -> dict[str, Split]:
+    """By field, how an array of rows is divided if `num_leading` axes come before a row's."""
+    return {
+        name: Split(tensor_axis=None if f.shard_axis is None else f.shard_axis + num_leading)
+        for name, f in site.pool.layout.fields.items()
+    }

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, Self, Unpack
 
 import jax
@@ -12,13 +12,13 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.pallas.backends import no_derivative
 from kvjax.pallas.checks import as_floats, as_indices
-from kvjax.planning.layers import RecurrentState, StateTensor
+from kvjax.planning.formats import RecurrentState, StateTensor
+from kvjax.planning.layout import PoolLayout
 from kvjax.planning.limits import check_int
-from kvjax.pools import codecs, storage
-from kvjax.pools.base import Pool, PoolOptions
+from kvjax.pools.base import Pool, PoolOptions, as_slots, as_targets, create_pool
 from kvjax.pools.checks import STATIC, check_type
+from kvjax.pools.layer import PoolLayer
 
 
 class LayerState(NamedTuple):
@@ -68,40 +68,28 @@ class MambaPool(Pool):
         requests = check_int("spec_state_size", spec_state_size, 0)
         drafts = check_int("speculative_num_draft_tokens", speculative_num_draft_tokens, 0)
         total = check_int("size", size, 1) + requests * drafts
-        pool = cls._create(shape, total, page_size=1, dtype="bf16", layer_num=layer_num, **options)
+        pool = create_pool(
+            cls, shape, total, page_size=1, dtype="bf16", layer_num=layer_num, **options
+        )
         return dataclasses.replace(
             pool, spec_state_size=requests, speculative_num_draft_tokens=drafts
         )
 
     def read(self, layer_id: ArrayLike, indices: ArrayLike) -> LayerState:
         """The states `[*indices.shape, ...]` in these slots. Padding reads as zeros."""
-        index = self._index(layer_id)
-        ids = self._as_slots("indices", indices, (None,) * np.ndim(indices))
-        slots, tensors = self._in_layer(index, ids), []
+        layer, slots = PoolLayer(self, layer_id), self._without_slot_0(indices)
         with jax.named_scope("kvjax.read_state"):
-            for which, tensor in enumerate(self._tensors):
-                data = storage.take_rows(self.layout, self.buffers, which, slots)
-                is_real = jnp.expand_dims((ids > 0) & (slots >= 0), range(ids.ndim, data.ndim))
-                data = codecs.reinterpret(jnp.where(is_real, data, 0), _type(tensor))
-                tensors.append(self._or_nan(index, data))
-        num_conv = len(self._format.conv)
-        return LayerState(tuple(tensors[:num_conv]), *tensors[num_conv:])
+            return join_state({name: layer.read(name, slots) for name in self.layout.fields})
 
     def write(self, layer_id: ArrayLike, indices: ArrayLike, state: LayerState) -> Self:
         """Store `state [*indices.shape, ...]` in distinct slots. Slot 0 counts as padding."""
-        index = self._index(layer_id)
-        ids = self._as_slots("indices", indices, (None,) * np.ndim(indices))
-        ids = self._as_targets("indices", ids - (ids == 0), ids.shape)
-        slots, buffers = self._in_layer(index, ids).reshape(-1), self.buffers
-        tensors = no_derivative(self._unpack(state))
-        named = zip(self.layout.buffers, self._tensors, tensors, strict=True)
+        layer, slots = PoolLayer(self, layer_id), self._without_slot_0(indices)
+        slots, rows = as_targets(self, "indices", slots, slots.shape), {}
+        for name, tensor in split_state(self.layout, state).items():
+            shape = self.layout.fields[name].shape
+            rows[name] = as_floats(name, tensor, (*slots.shape, *shape)).reshape(slots.size, *shape)
         with jax.named_scope("kvjax.write_state"):
-            for which, (buffer, tensor, given) in enumerate(named):
-                data = jnp.asarray(as_floats(buffer.name, given, (*ids.shape, *tensor.shape)))
-                data = codecs.reinterpret(data.astype(_type(tensor)), buffer.dtype)
-                data = data.reshape(len(slots), *tensor.shape)
-                buffers = storage.put_rows(self.layout, buffers, which, slots, data)
-        return dataclasses.replace(self, buffers=buffers)
+            return layer.write(slots.reshape(-1), rows)
 
     def mamba2_layer_cache(self, layer_id: ArrayLike) -> LayerState:
         """A copy of all of one layer's slots."""
@@ -133,7 +121,7 @@ class MambaPool(Pool):
 
         Call it outside `jit`. It donates this pool.
         """
-        sources = self._as_slots("src_index", src_index, low=0)
+        sources = as_slots(self, "src_index", src_index, low=0)
         slots = allocator.alloc(len(sources))
         if slots is None:
             return self, None
@@ -148,32 +136,28 @@ class MambaPool(Pool):
     def _last_ordinary_slot(self) -> int:
         return self.size - self.spec_state_size * self.speculative_num_draft_tokens
 
-    @property
-    def _format(self) -> RecurrentState:
-        assert isinstance(self.layout.format, RecurrentState)
-        return self.layout.format
-
-    @property
-    def _tensors(self) -> list[StateTensor]:
-        return list(self._format.tensors.values())
-
-    def _unpack(self, state: LayerState) -> list[Any]:
-        check_state(self._format, state)
-        return [*state.conv] if state.temporal is None else [*state.conv, state.temporal]
+    def _without_slot_0(self, indices: ArrayLike) -> Any:
+        """These slots, with padding in place of the reserved one."""
+        slots = as_slots(self, "indices", indices, (None,) * np.ndim(indices))
+        return slots - (slots == 0)
 
 
-def check_state(shape: RecurrentState, state: LayerState) -> None:
+def join_state(by_field: Mapping[str, Any]) -> LayerState:
+    """A `LayerState` from a value for each field of a pool of state."""
+    conv = tuple(value for name, value in by_field.items() if name != "temporal")
+    return LayerState(conv, by_field.get("temporal"))
+
+
+def split_state(layout: PoolLayout, state: LayerState) -> dict[str, Any]:
+    """The inverse of `join_state`, for a caller's state. It must have the pool's tensors."""
     check_type("state", state, LayerState, "reading a state")
-    is_sequence = isinstance(state.conv, tuple | list)
-    if not is_sequence or len(state.conv) != len(shape.conv):
-        raise InvalidArgumentError(f"state.conv must be a tuple of {len(shape.conv)} arrays.")
-    if (state.temporal is None) != (shape.temporal is None):
-        wanted = "None" if shape.temporal is None else "an array"
-        raise InvalidArgumentError(f"state.temporal must be {wanted} for this layer.")
-
-
-def _type(tensor: StateTensor) -> np.dtype:
-    return storage.number_type(tensor.dtype)
+    wanted = join_state(layout.fields)
+    if not isinstance(state.conv, tuple | list) or len(state.conv) != len(wanted.conv):
+        raise InvalidArgumentError(f"state.conv must be a tuple of {len(wanted.conv)} arrays.")
+    if (state.temporal is None) != (wanted.temporal is None):
+        expected = "None" if wanted.temporal is None else "an array"
+        raise InvalidArgumentError(f"state.temporal must be {expected} for this layer.")
+    return dict(zip(layout.fields, (*state.conv, state.temporal), strict=False))
 
 
 @functools.partial(jax.jit, donate_argnames="pool")

@@ -12,12 +12,13 @@ from jax.typing import ArrayLike, DTypeLike
 from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.pallas import RaggedBatch
 from kvjax.pallas.attention import check_queries
-from kvjax.pallas.backends import no_derivative
 from kvjax.pallas.checks import as_floats, as_indices
-from kvjax.planning.layers import MLA
+from kvjax.planning.formats import MLA
 from kvjax.planning.limits import check_int
-from kvjax.pools import codecs, rows, storage
-from kvjax.pools.base import PoolOptions
+from kvjax.pools import storage
+from kvjax.pools.array_ops import JAX_OPS
+from kvjax.pools.base import PoolOptions, as_targets, create_pool
+from kvjax.pools.layer import PoolLayer
 from kvjax.pools.token_pool import TokenPool
 
 
@@ -26,14 +27,15 @@ class LatentPool(TokenPool):
 
     def set_kv_buffer(self, layer_id: ArrayLike, loc: ArrayLike, cache_k: ArrayLike) -> Self:
         """Store whole rows `cache_k [T, 1, R + Q]` in the distinct slots `loc [T]`."""
-        return self._store(self._index(layer_id), loc, cache_k, None)
+        return PoolLayer(self, layer_id).write(loc, {"kv": cache_k})
 
     def set_mla_kv_buffer(
         self, layer_id: ArrayLike, loc: ArrayLike, cache_k_nope: ArrayLike, cache_k_rope: ArrayLike
     ) -> Self:
         """Store rows given in their two parts, `[T, 1, R]` and `[T, 1, Q]`."""
-        latent = as_floats("cache_k_nope", cache_k_nope, (None, 1, self._format.kv_lora_rank))
-        shape = (len(latent), 1, self._format.qk_rope_head_dim)
+        heads = self.layout.heads
+        latent = as_floats("cache_k_nope", cache_k_nope, (None, 1, heads.value_dim))
+        shape = (len(latent), 1, heads.key_dim - heads.value_dim)
         row = jnp.concatenate([latent, as_floats("cache_k_rope", cache_k_rope, shape)], axis=-1)
         return self.set_kv_buffer(layer_id, loc, row)
 
@@ -41,14 +43,9 @@ class LatentPool(TokenPool):
         self, layer_id: ArrayLike, loc: ArrayLike, dst_dtype: DTypeLike | None = None
     ) -> tuple[Array, Array]:
         """The two parts of these slots' rows."""
-        row = self.read(layer_id, loc)[0]
+        row, rank = self.read(layer_id, loc)[0], self.layout.heads.value_dim
         row = row if dst_dtype is None else row.astype(dst_dtype)
-        return row[..., : self._format.kv_lora_rank], row[..., self._format.kv_lora_rank :]
-
-    @property
-    def _format(self) -> MLA:
-        assert isinstance(self.layout.format, MLA)
-        return self.layout.format
+        return row[..., :rank], row[..., rank:]
 
 
 @jax.tree_util.register_dataclass
@@ -70,8 +67,8 @@ class MLATokenToKVPool(LatentPool):
     ) -> Self:
         """A zeroed pool of `size` slots after the reserved page, in any kv dtype."""
         shape = MLA(kv_lora_rank, qk_rope_head_dim)
-        return cls._create(
-            shape, size, page_size=page_size, dtype=dtype, layer_num=layer_num, **options
+        return create_pool(
+            cls, shape, size, page_size=page_size, dtype=dtype, layer_num=layer_num, **options
         )
 
 
@@ -103,48 +100,48 @@ class NSATokenToKVPool(LatentPool):
         """
         width = check_int("index_head_dim", index_head_dim, 1)
         shape = MLA(kv_lora_rank, qk_rope_head_dim, width, 0, packed_rows, fp8_index)
-        return cls._create(
-            shape, size, page_size=page_size, dtype=dtype, layer_num=layer_num, **options
+        return create_pool(
+            cls, shape, size, page_size=page_size, dtype=dtype, layer_num=layer_num, **options
         )
 
     def set_index_key(self, layer_id: ArrayLike, loc: ArrayLike, index_key: ArrayLike) -> Self:
         """Store `index_key [T, I]`, quantising it if the pool keeps index keys in fp8."""
-        slots = self._in_layer(self._index(layer_id), self._as_targets("loc", loc))
-        key = as_floats("index_key", index_key, (len(slots), self._format.index_head_dim))
-        key = jnp.asarray(no_derivative(key))
-        return self._put(slots, {"index": rows.encode_index_key(self.layout, key)})
+        return PoolLayer(self, layer_id).write(loc, {"index": index_key})
 
     def set_index_k_scale_buffer(
         self, layer_id: ArrayLike, loc: ArrayLike, index_k: ArrayLike, index_k_scale: ArrayLike
     ) -> Self:
         """Store index keys that you quantised: e4m3 `[T, I]`, with scales `[T]` or `[T, 1]`."""
-        width = self._fp8_index_width()
-        slots = self._in_layer(self._index(layer_id), self._as_targets("loc", loc))
+        width, scale_bytes = self._index_sections()
+        slots = PoolLayer(self, layer_id).pool_slots(as_targets(self, "loc", loc))
         key = as_floats("index_k", index_k, (len(slots), width))
         if key.dtype != jnp.float8_e4m3fn:
             raise InvalidArgumentError(
                 f"index_k must be float8_e4m3fn, not {key.dtype}. set_index_key quantises for you."
             )
         scale = jnp.asarray(index_k_scale)
-        shape = (len(slots), codecs.num_fp8_blocks(width))
+        shape = (len(slots), scale_bytes // 4)
         scale = as_floats("index_k_scale", scale[:, None] if scale.ndim == 1 else scale, shape)
-        joined = rows.join_index_key(jnp.asarray(key), scale.astype(jnp.float32))
-        return self._put(slots, {"index": joined})
+        sections = jnp.asarray(key), scale.astype(jnp.float32)
+        rows = jnp.concatenate([JAX_OPS.view(each, "uint8") for each in sections], axis=-1)
+        with jax.named_scope("kvjax.write_index"):
+            which = self.layout.buffer_index("index")
+            buffers = storage.put_rows(self.layout, self.buffers, which, slots, rows)
+        return dataclasses.replace(self, buffers=buffers)
 
     def get_index_k_scale_buffer(
         self, layer_id: ArrayLike, seq_len: int, page_indices: ArrayLike
     ) -> tuple[Array, Array]:
         """The bytes of a sequence's index keys `[seq_len, I]` and of the scales `[seq_len, 4]`."""
-        self._check_usable()
-        width, index = self._fp8_index_width(), self._index(layer_id)
+        layer, width = PoolLayer(self, layer_id), self._index_sections()[0]
         last = self.layout.num_pages - 1
         pages = as_indices("page_indices", page_indices, (None,), low=0, high=last)
         if check_int("seq_len", seq_len, 0) > len(pages) * self.page_size:
             raise InvalidArgumentError(f"{len(pages)} pages cannot hold seq_len={seq_len} tokens.")
         column, offset = np.divmod(np.arange(seq_len, dtype=np.int32), self.page_size)
         with jax.named_scope("kvjax.read"):
-            slots = self._in_layer(index, pages[column] * self.page_size + offset)
-            which = storage.buffer_index(self.layout, "index")
+            slots = layer.pool_slots(pages[column] * self.page_size + offset)
+            which = self.layout.buffer_index("index")
             data = storage.take_rows(self.layout, self.buffers, which, slots)
         return data[:, :width], data[:, width:]
 
@@ -162,11 +159,13 @@ class NSATokenToKVPool(LatentPool):
 
         A key's score is the weighted sum, over the indexer's heads, of `relu(query . index key)`.
         """
-        queries = check_queries(q, 1, self._format.index_head_dim)
+        queries = check_queries(q, 1, *self.layout.field("index").shape)
         head_weights = as_floats("weights", weights, queries.shape[:2])
-        return self._select(queries, layer_id, batch, head_weights, top_k, options)[:, 0]
+        return PoolLayer(self, layer_id).select(queries, batch, head_weights, top_k, options)[:, 0]
 
-    def _fp8_index_width(self) -> int:
-        if not self._format.fp8_index:
+    def _index_sections(self) -> tuple[int, ...]:
+        """The bytes of an index key's values, and of its scales."""
+        sections = self.layout.buffer("index").sections
+        if not sections:
             raise UnsupportedError("This pool's index keys have no scales. Use set_index_key.")
-        return self._format.index_head_dim
+        return sections

@@ -9,12 +9,10 @@ from jax.typing import ArrayLike
 
 from kvjax.errors import UnsupportedError
 from kvjax.pallas.padding import LANES
-from kvjax.planning.layers import MHA
 from kvjax.pools import storage
 from kvjax.pools.attention import attends_within_images
 from kvjax.pools.batch import Batch
-from kvjax.pools.cache import KVCache
-from kvjax.pools.checks import check_type
+from kvjax.pools.cache import KVCache, find_site
 from kvjax.pools.layer_io import Site
 
 
@@ -39,20 +37,18 @@ def ragged_paged_attention_inputs(
     A layer's window and fp8 scales are for you to pass to the kernel. With a mesh, call this inside
     `shard_map`, as the kernel needs too.
     """
-    check_type("cache", cache, KVCache, "KVCache.create")
-    site = cache._site("attention", layer, batch, group)
+    site = find_site(cache, "attention", layer, batch, group)
     if reason := _obstacle(site):
         raise UnsupportedError(
             f"JAX's ragged_paged_attention cannot read this layer: {reason}. Use kvjax.attend."
         )
     pool, table = site.pool, site.table
     assert table is not None
-    pool._check_usable()
     with jax.named_scope("kvjax.ragged_paged_attention_inputs"):
         return RaggedInputs(
             jax.lax.collapse(pool.buffers[0], 2, 4),
             batch.seq_lens,
-            table.req_to_token[batch.rows] + pool._page_offset(site.place.index),
+            table.req_to_token[batch.rows] + site.layer.page_offset,
             batch.query_start_loc,
             jnp.reshape(batch.num_seqs, 1),
         )
@@ -60,7 +56,7 @@ def ragged_paged_attention_inputs(
 
 def _obstacle(site: Site) -> str | None:
     layout = site.pool.layout
-    if not isinstance(layout.format, MHA) or layout.kv_dtype in ("fp4", "float16"):
+    if layout.heads.is_latent or layout.kernel_dtype in (None, "float16"):
         return "it needs keys and values by head, in float32, bf16 or fp8"
     pages = storage.kv_pages(layout, site.pool.buffers)
     if pages.layout != "packed":

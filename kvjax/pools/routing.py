@@ -1,18 +1,16 @@
-"""From a layer id, static or traced, to its group and its place in a pool."""
+"""From a layer id, static or traced, and one of the layer's roles, to a place in a pool."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.planning.layers import LayerSpec
+from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan, Route
 from kvjax.pools.checks import as_layer, is_traced
-
-Role = Literal["attention", "state", "cross_attention"]
 
 _NOUNS = {
     "attention": "keys and values",
@@ -27,77 +25,74 @@ class Place(NamedTuple):
     index: Any
     """Among the pool's layers. If traced, out of range for a layer that does not belong."""
     layer: int
-    """The layer itself, or for a traced one a layer like it."""
+    """The layer itself, or for a traced one another layer of the same group."""
+    role: str
+
+
+def choose_role(role: str | None, cross: bool, default: str = "attention") -> str:
+    """The role that a call means. `cross=True` is short for `role="cross_attention"`."""
+    if role is None:
+        return "cross_attention" if cross else default
+    if cross:
+        raise InvalidArgumentError(f"Give role={role!r} or cross=True, not both.")
+    return role
+
+
+def find_route(plan: Plan, role: str, layer: int, *, writing: bool = False) -> Route:
+    """Where a layer that is not traced keeps the data of a role."""
+    routes = plan.routes[check_int("layer", layer, 0, len(plan.routes) - 1)]
+    if not isinstance(role, str) or role not in routes:
+        stage = f" on pipeline stage {plan.pp_rank}" if plan.pp > 1 else ""
+        raise InvalidArgumentError(
+            f"Layer {layer} stores no {_noun(role)}{stage}. The layers that do: "
+            f"{list(_routes(plan, role)) or 'none'}. This layer's roles: {list(routes) or 'none'}."
+        )
+    if writing and not routes[role].owner:
+        raise InvalidArgumentError(
+            f"Layer {layer} reads another layer's keys and values. Attend without writing."
+        )
+    return routes[role]
 
 
 def find_place(
-    plan: Plan, role: Role, layer: Any, group: str | int | None, *, writing: bool = False
+    plan: Plan, role: str, layer: Any, group: str | int | None, *, writing: bool = False
 ) -> Place:
+    """`find_route` for a layer that may be traced. `group` then says which layers it can be."""
     layer = as_layer(layer, 0, len(plan.routes))
     if not is_traced(layer):
-        route = _route(plan, role, layer)
-        if group is not None and _like(plan, role, group)[1].group != route.group:
+        route = find_route(plan, role, layer, writing=writing)
+        if group is not None and _layer_of_group(plan, role, group)[1].group != route.group:
             raise InvalidArgumentError(
                 f"Layer {layer} is in group {plan.groups[route.group].name!r}, not in {group!r}."
             )
-        if writing and not route.owner:
-            raise InvalidArgumentError(
-                f"Layer {layer} reads another layer's keys and values. Attend without writing."
-            )
-        return Place(route.group, route.pool, route.index, layer)
-    like, route = _like(plan, role, group)
+        return Place(route.group, route.pool, route.index, layer, role)
+    example, route = _layer_of_group(plan, role, group)
+    # By layer id, its index in the pool. The extra last entry serves ids that are out of range.
     indices = np.full(len(plan.routes) + 1, -1, np.int32)
     for layer_id, other in _routes(plan, role).items():
         if (other.group, other.pool) == (route.group, route.pool) and (other.owner or not writing):
             indices[layer_id] = other.index
-    if (indices[:-1] == np.arange(len(plan.routes))).all():
-        return Place(route.group, route.pool, layer, like)
+    num_layers = plan.pools[route.pool].num_layers
+    if np.array_equal(indices[:-1], np.arange(num_layers)):
+        return Place(route.group, route.pool, layer, example, role)
     inside = (layer >= 0) & (layer < len(plan.routes))
     index = jnp.asarray(indices)[jnp.where(inside, layer, len(plan.routes))]
-    return Place(route.group, route.pool, index, like)
+    return Place(route.group, route.pool, index, example, role)
 
 
-def _routes(plan: Plan, role: Role) -> dict[int, Route]:
-    routes = ((layer, getattr(routes, role)) for layer, routes in enumerate(plan.routes))
-    return {layer: route for layer, route in routes if route is not None}
-
-
-def _route(plan: Plan, role: Role, layer: int) -> Route:
-    route = getattr(plan.routes[layer], role)
-    if route is None:
-        stage = f" on pipeline stage {plan.pp_rank}" if plan.pp > 1 else ""
-        raise InvalidArgumentError(
-            f"Layer {layer} stores no {_NOUNS[role]}{stage}. The layers that do: "
-            f"{list(_routes(plan, role)) or 'none'}."
-        )
-    return route
-
-
-def _like(plan: Plan, role: Role, group: str | int | None) -> tuple[int, Route]:
-    """A layer of `group`, which is a name or itself a layer id."""
-    if is_traced(group):
-        raise InvalidArgumentError("group must be known when tracing: a name or a Python int.")
-    if group is not None and not isinstance(group, str):
-        layer = as_layer(group, 0, len(plan.routes))
-        return layer, _route(plan, role, layer)
-    first: dict[str, tuple[int, Route]] = {}
-    for layer, route in _routes(plan, role).items():
-        first.setdefault(plan.groups[route.group].name, (layer, route))
-    if not first:
-        raise InvalidArgumentError(f"No layer of this cache stores {_NOUNS[role]}.")
-    if group is None and len(first) == 1:
-        return next(iter(first.values()))
-    if group not in first:
-        raise InvalidArgumentError(
-            f"Pass group= with a traced layer: one of {list(first)}, or the id of any layer in "
-            f"the group; not {group!r}."
-        )
-    return first[group]
+def group_index(plan: Plan, group: int | str) -> int:
+    """The position in `plan.groups` of a group that is given by name or by position."""
+    names = [each.name for each in plan.groups]
+    if not isinstance(group, str):
+        return check_int("group", group, 0, len(names) - 1)
+    if group not in names:
+        raise InvalidArgumentError(f"Group {group!r} is not one of {names}.")
+    return names.index(group)
 
 
 def first_scale_row(plan: Plan, group: int, pool: int) -> int:
     """Groups that share a pool each have rows of their own in its scales."""
-    sharing = {r.group for routes in plan.routes for r in routes.stored if r.pool == pool}
+    sharing = {route.group for _, route in plan.stored_routes() if route.pool == pool}
     return sorted(sharing).index(group) * plan.pools[pool].num_layers
 
 
@@ -111,7 +106,33 @@ def group_view(plan: Plan, pool: Any, place: Place) -> Any:
     )
 
 
-def layer_spec(plan: Plan, layer: int) -> LayerSpec:
-    """A layer as the whole model has it, before any split over devices."""
-    layers = [each for spec in (plan.spec, plan.draft) if spec for each in spec.layers]
-    return layers[layer]
+def _noun(role: str) -> str:
+    return _NOUNS.get(str(role), f"role {role!r}")
+
+
+def _routes(plan: Plan, role: str) -> dict[int, Route]:
+    if not isinstance(role, str):
+        raise InvalidArgumentError(f"role must be the name of a role, not {role!r}.")
+    return {layer: routes[role] for layer, routes in enumerate(plan.routes) if role in routes}
+
+
+def _layer_of_group(plan: Plan, role: str, group: str | int | None) -> tuple[int, Route]:
+    """A layer of `group`, which is a name or itself a layer id, and that layer's route."""
+    if is_traced(group):
+        raise InvalidArgumentError("group must be known when tracing: a name or a Python int.")
+    if group is not None and not isinstance(group, str):
+        layer = as_layer(group, 0, len(plan.routes))
+        return layer, find_route(plan, role, layer)
+    first: dict[str, tuple[int, Route]] = {}
+    for layer, route in _routes(plan, role).items():
+        first.setdefault(plan.groups[route.group].name, (layer, route))
+    if not first:
+        raise InvalidArgumentError(f"No layer of this cache stores {_noun(role)}.")
+    if group is None and len(first) == 1:
+        return next(iter(first.values()))
+    if group not in first:
+        raise InvalidArgumentError(
+            f"Pass group= with a traced layer: one of {list(first)}, or the id of any layer in "
+            f"the group; not {group!r}."
+        )
+    return first[group]

@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.layout import PoolLayout
+from kvjax.pools.array_ops import reinterpret
 from kvjax.pools.checks import is_traced
-from kvjax.pools.codecs import reinterpret
 from kvjax.pools.storage import Buffers
 
 

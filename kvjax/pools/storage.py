@@ -4,78 +4,53 @@ Slots and pages here count through all layers. Negative ones are padding.
 """
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from kvjax.pallas import KVPages
 from kvjax.pallas.rows import Index, Rows
-from kvjax.planning.dtypes import NUMPY_NAMES, UNQUANTIZED
-from kvjax.planning.layers import MHA, MLA, RecurrentState
 from kvjax.planning.layout import Buffer, PoolLayout
-from kvjax.pools.codecs import num_fp8_blocks
 
 Buffers = tuple[Array, ...]
 
 
-def number_type(kv_dtype: str) -> np.dtype:
-    return np.dtype(NUMPY_NAMES[kv_dtype])
-
-
-def is_coded(layout: PoolLayout) -> bool:
-    """Whether rows carry scales of their own, so that the kernels cannot read them as numbers."""
-    return layout.kv_dtype not in UNQUANTIZED and layout.scale_shape is None
-
-
 def kv_pages(layout: PoolLayout, buffers: Buffers) -> KVPages:
-    """The kernels' view of a pool that is not coded. Its buffers are the pool's first."""
-    shape, dtype = layout.format, number_type(layout.kv_dtype)
-    if isinstance(shape, MHA):
-        if layout.buffers[0].name == "k":
-            return KVPages.split(buffers[0], buffers[1], dtype=dtype)
-        return KVPages.packed(
-            buffers[0],
-            num_kv_heads=shape.num_kv_heads,
-            head_dim=shape.head_dim,
-            v_head_dim=shape.v_head_dim,
-            dtype=dtype,
-        )
-    assert isinstance(shape, MLA)
-    if not layout.platform.startswith("tpu"):
-        return KVPages.latent(buffers[0], v_head_dim=shape.kv_lora_rank, dtype=dtype)
-    return KVPages.packed_latent(
-        buffers[0],
-        page_size=layout.page_size,
-        head_dim=shape.kv_lora_rank + shape.qk_rope_head_dim,
-        v_head_dim=shape.kv_lora_rank,
-        dtype=dtype,
-    )
+    """The kernels' view of a pool that has a `kernel_dtype`. Its buffers are the pool's first."""
+    heads, dtype = layout.heads, layout.kernel_dtype
+    if not layout.is_tpu:
+        if heads.is_latent:
+            return KVPages.latent(buffers[0], v_head_dim=heads.value_dim, dtype=dtype)
+        return KVPages.split(buffers[0], buffers[1], dtype=dtype)
+    sizes = {"head_dim": heads.key_dim, "v_head_dim": heads.value_dim}
+    if heads.is_latent:
+        return KVPages.packed_latent(buffers[0], page_size=layout.page_size, dtype=dtype, **sizes)
+    return KVPages.packed(buffers[0], num_kv_heads=heads.num_heads, dtype=dtype, **sizes)
 
 
 def take_rows(layout: PoolLayout, buffers: Buffers, which: int, slots: Array) -> Array:
-    """What buffer `which` holds for `slots`: `[*slots.shape, ...]`. Padding reads slot 0."""
-    index = _locate(layout, buffers, which, jnp.maximum(slots, 0))
-    return _rows(layout, which).take(buffers[which], index)
+    """What buffer `which` holds for `slots`: `[*slots.shape, *row_shape]`. Padding reads slot 0."""
+    about = layout.buffers[which]
+    return _rows(about).take(buffers[which], _locate(layout, about, jnp.maximum(slots, 0)))
 
 
 def take_pages(layout: PoolLayout, buffers: Buffers, which: int, pages: Array) -> Array:
-    """Whole pages of buffer `which`, in the shape of their contents."""
-    return Rows(layout.buffers[which].content_shape).take(buffers[which], (pages,))
+    """The rows of whole pages of buffer `which`: `[*pages.shape, *slot_axes, *row_shape]`."""
+    about = layout.buffers[which]
+    contents = Rows(about.content_shape).take(buffers[which], (pages,))
+    return jnp.concatenate(about.split_pages(contents), axis=-1)
 
 
 def put_rows(
     layout: PoolLayout, buffers: Buffers, which: int, slots: Array, rows: Array
 ) -> Buffers:
     """The inverse of `take_rows`, for distinct `slots [n]`."""
-    buffer = _rows(layout, which).put(buffers[which], _locate(layout, buffers, which, slots), rows)
+    about = layout.buffers[which]
+    buffer = _rows(about).put(buffers[which], _locate(layout, about, slots), rows)
     return (*buffers[:which], buffer, *buffers[which + 1 :])
-
-
-def buffer_index(layout: PoolLayout, name: str) -> int:
-    return [buffer.name for buffer in layout.buffers].index(name)
 
 
 def in_layer(index: Any, per_layer: int, num_layers: int, ids: Any) -> Array:
@@ -112,55 +87,46 @@ def _copy_pages(buffer: Array, targets: Array, sources: Array) -> Array:
     return Rows().put(buffer, (targets,), Rows().take(buffer, (jnp.maximum(sources, 0),)))
 
 
-def _rows(layout: PoolLayout, which: int) -> Rows:
-    content_shape = layout.buffers[which].content_shape
-    if not _is_fp8_index(layout, which):
-        return Rows(content_shape)
-    take, put = (functools.partial(fn, layout) for fn in (_take_index_rows, _put_index_rows))
-    return Rows(content_shape, take, put)
-
-
-def _locate(layout: PoolLayout, buffers: Buffers, which: int, slots: Array) -> tuple[Array, ...]:
-    if isinstance(layout.format, RecurrentState):
+def _locate(layout: PoolLayout, about: Buffer, slots: Array) -> Index:
+    """Each slot's page, and its index along each of the page's `slot_axes`."""
+    if not about.slot_axes:
         return (slots,)
-    if _holds_numbers(layout, layout.buffers[which]):
-        return kv_pages(layout, buffers).locate(slots)
-    return jnp.divmod(slots, layout.page_size)
+    index = jnp.divmod(slots, layout.page_size)
+    return index if len(about.slot_axes) == 1 else (index[0], *divmod(index[1], about.slot_axes[1]))
 
 
-def _holds_numbers(layout: PoolLayout, buffer: Buffer) -> bool:
-    return buffer.name in ("k", "v", "kv") and not is_coded(layout)
+def _rows(about: Buffer) -> Rows:
+    if not about.sections:
+        return Rows(about.content_shape)
+    take, put = (functools.partial(fn, about) for fn in (_take_sections, _put_sections))
+    return Rows(about.content_shape, take, put)
 
 
-def _is_fp8_index(layout: PoolLayout, which: int) -> bool:
-    is_index = layout.buffers[which].name == "index"
-    return is_index and isinstance(layout.format, MLA) and layout.format.fp8_index
+def _section_spans(about: Buffer) -> list[tuple[int, int]]:
+    """Where each section starts in a page, and how many elements of it belong to one slot."""
+    sizes = [math.prod(about.row_shape[:-1]) * width for width in about.sections]
+    return [(about.slot_axes[0] * sum(sizes[:number]), size) for number, size in enumerate(sizes)]
 
 
-def _index_parts(layout: PoolLayout) -> tuple[tuple[int, int], ...]:
-    """An index page holds all keys, then all scales: each part's start and bytes per token."""
-    assert isinstance(layout.format, MLA)
-    width = layout.format.index_head_dim
-    return (0, width), (width * layout.page_size, 4 * num_fp8_blocks(width))
-
-
-def _take_index_rows(layout: PoolLayout, buffer: Array, index: Index) -> Array:
+def _take_sections(about: Buffer, buffer: Array, index: Index) -> Array:
     page, offset = index
     axes = lax.GatherDimensionNumbers(
         offset_dims=(page.ndim,), collapsed_slice_dims=(0,), start_index_map=(0, 1)
     )
-    parts = [
-        lax.gather(
-            buffer, jnp.stack([page, start + offset * width], -1), axes, (1, width), mode="clip"
-        )
-        for start, width in _index_parts(layout)
+    sections = []
+    for (start, size), width in zip(_section_spans(about), about.sections, strict=True):
+        starts = jnp.stack([page, start + offset * size], -1)
+        flat = lax.gather(buffer, starts, axes, (1, size), mode="clip")
+        sections.append(flat.reshape(*page.shape, *about.row_shape[:-1], width))
+    return jnp.concatenate(sections, axis=-1)
+
+
+def _put_sections(about: Buffer, buffer: Array, index: Index, rows: Array) -> Array:
+    page, offset = (jnp.expand_dims(part, range(1, rows.ndim)) for part in index)
+    columns = [
+        start + offset * size + jnp.arange(size).reshape(*about.row_shape[:-1], -1)
+        for start, size in _section_spans(about)
     ]
-    return jnp.concatenate(parts, axis=-1)
-
-
-def _put_index_rows(layout: PoolLayout, buffer: Array, index: Index, rows: Array) -> Array:
-    page, offset = (part[:, None] for part in index)
-    columns = [start + offset * width + jnp.arange(width) for start, width in _index_parts(layout)]
-    # One scatter for both parts: with two, a move's second read would make XLA copy the buffer.
-    target = buffer.at[page, jnp.concatenate(columns, axis=1)]
+    # One scatter for all sections: with several, a move's later reads would copy the buffer.
+    target = buffer.at[page, jnp.concatenate(columns, axis=-1)]
     return target.set(rows, mode="drop", unique_indices=True)

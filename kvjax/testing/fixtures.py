@@ -16,10 +16,10 @@ from kvjax.manager.steps import Step
 from kvjax.pallas.checks import as_indices
 from kvjax.planning import ModelSpec
 from kvjax.pools import device
+from kvjax.pools.array_ops import reinterpret
 from kvjax.pools.batch import Batch
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_alive, check_type
-from kvjax.pools.codecs import reinterpret
 from kvjax.prefix.identity import EncoderInput
 
 _ROOM_TO_GROW = 32
@@ -96,10 +96,9 @@ def poison(cache: KVCache, manager: CacheManager | Sequence[CacheManager]) -> KV
     if [getattr(each, "plan", None) for each in managers] != [plan] * replicas:
         raise InvalidArgumentError(f"poison needs {replicas} manager(s) with the cache's plan.")
     for index, arena in enumerate(plan.arenas):
-        group = [group.arena for group in plan.groups].index(index)
         unused = np.zeros((replicas, 1, arena.num_pages), bool)
         for replica, each in enumerate(managers):
-            unused[replica, 0, [0, *each._table.ledgers[group].free.peek()]] = True
+            unused[replica, 0, [0, *each.free_pages(index)]] = True
         for pool in arena.pools:
             rows = unused.repeat(plan.pools[pool].num_layers, axis=1).reshape(-1)
             old = cache.pools[pool].buffers

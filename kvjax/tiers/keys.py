@@ -13,8 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from kvjax.planning.layers import MLA, LayerSpec
-from kvjax.planning.plans import Plan
+from kvjax.planning.formats import MLA
+from kvjax.planning.layers import LayerSpec
+from kvjax.planning.plans import Plan, Route
 from kvjax.planning.spec import ModelDigest, ModelSpec
 from kvjax.prefix.identity import Label, encode_label
 from kvjax.tiers.page_format import PageFormat
@@ -73,7 +74,18 @@ def _base(
             for group in plan.groups
         ],
     }
+    if any(layer.extra_roles for layer in plan.layers):
+        facts["roles"] = [
+            {name: _describe_role(plan, route) for name, route in routes.items()}
+            for routes in plan.routes
+        ]
     return _digest(facts)
+
+
+def _describe_role(plan: Plan, route: Route) -> list[Any]:
+    """The groups' parts do not say which rows are whose, among roles that are stored alike."""
+    numbers = [field.number.name for field in plan.pools[route.pool].fields.values()]
+    return [route.group, route.index, numbers, route.format.default_top_k]
 
 
 def _computation(plan: Plan, weight_version: Label) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +12,8 @@ from kvjax.manager import Step
 from kvjax.manager.inputs import StepFields
 from kvjax.manager.spans import Spans
 from kvjax.planning.plans import Plan
-
-if TYPE_CHECKING:
-    from kvjax.torch_compat.views import TorchKVCache
+from kvjax.pools.routing import group_index
+from kvjax.torch_compat.memory import Memory
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,26 +61,27 @@ class TorchBatch:
         return f"TorchBatch({self.step!r} on {self.rows.device})"
 
 
-def begin_step(cache: "TorchKVCache", step: Step, is_repeat: bool) -> TorchBatch:
-    plan, fields = cache.plan, step.inputs.unpack()
+def begin_step(memory: Memory, step: Step, is_repeat: bool) -> TorchBatch:
+    plan, fields = memory.plan, step.inputs.unpack()
     if is_repeat:  # A step overwrites the sources of its own moves, so it must not move again.
         fields = fields._replace(copies=fields.copies[..., :0], moves=fields.moves[..., :0])
     wide, narrow = _host_arrays(plan, step, fields)
-    on = {**upload(wide, torch.int64, cache.device), **upload(narrow, torch.int32, cache.device)}
+    on = {**upload(wide, torch.int64, memory.device), **upload(narrow, torch.int32, memory.device)}
     block_table = {}
     for name, _ in _numbered(plan, states=False):
-        table = cache.page_table(name)
+        group = group_index(plan, name)
+        table = memory.leaf((group, "table"))
         if wide["entries", name].size:
             rows, columns, pages = on["entries", name]
             table[rows, columns] = pages.int()
-        is_encoder = plan.groups[cache._group(name)].retention.kind == "encoder"
+        is_encoder = plan.groups[group].retention.kind == "encoder"
         longest = int((fields.encoder_lens if is_encoder else fields.seq_lens).max())
         block_table[name] = table[:, : -(-longest // plan.page_size)][on["rows"]]
     for arena in range(len(plan.arenas)):
         for kind, whole_pages in (("copies", True), ("moves", False)):
             if wide[kind, arena].size:
                 sources, targets = on[kind, arena]
-                cache._move(arena, targets, sources, whole_pages=whole_pages)
+                memory.move(arena, targets, sources, whole_pages=whole_pages)
 
     def by_group(kind: str) -> dict[str, Tensor]:
         return {g.name: on[kind, g.name] for g in plan.groups if (kind, g.name) in on}

@@ -13,8 +13,8 @@ from kvjax.pools.checks import check_type
 from kvjax.tiers.device_pages import Part
 from kvjax.tiers.host_pages import Block
 from kvjax.torch_compat import dlpack
+from kvjax.torch_compat.array_ops import bits
 from kvjax.torch_compat.batch import upload
-from kvjax.torch_compat.rows import bits
 from kvjax.torch_compat.views import TorchKVCache
 
 
@@ -82,7 +82,7 @@ class TorchPages:
 
     def scales(self, cache: TorchKVCache) -> Sequence[np.ndarray]:
         pools = [index for index, layout in enumerate(self._plan.pools) if layout.scale_shape]
-        return [cache._memory.leaf((pool, "scales")).to("cpu", copy=True).numpy() for pool in pools]
+        return [cache.memory.leaf((pool, "scales")).to("cpu", copy=True).numpy() for pool in pools]
 
     def record(self, cache: TorchKVCache, wait: bool) -> Record:
         return cache.record
@@ -93,4 +93,4 @@ class TorchPages:
 
     def _by_page(self, cache: TorchKVCache, part: Part) -> torch.Tensor:
         name = self._plan.pools[part.pool].buffers[part.buffer].name
-        return bits(cache._buffer(part.pool, name)).transpose(0, 1)
+        return bits(cache.memory.buffer(part.pool, name)).transpose(0, 1)

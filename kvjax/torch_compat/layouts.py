@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
-from kvjax.planning.layers import MLA, RecurrentState
 from kvjax.planning.limits import check_int
 from kvjax.pools.checks import check_type
-from kvjax.pools.storage import is_coded
+from kvjax.torch_compat.layer import LayerView
 from kvjax.torch_compat.views import TorchKVCache
 
 
@@ -27,7 +26,8 @@ def vllm_kv_caches(
 
     Args:
         layer_names: Each name's layer id. For a layer that keeps more than one thing, give
-            `(id, kind)` with "attention", "cross_attention", "state" or NSA's "index".
+            `(id, role)` with "attention", "cross_attention", "state" or one of its
+            `extra_roles`, or `(id, "index")` for NSA's index keys.
         block_size: A kernel block size that divides the page. Split the block table to match with
             `kvjax.manager.split_page_table`.
         stacked: Give K and V as one `[2, blocks, ...]` tensor. torch must own the cache.
@@ -38,7 +38,7 @@ def vllm_kv_caches(
     if page_size % size:
         raise InvalidArgumentError(f"block_size={size} must divide page_size={page_size}.")
     return {
-        name: _layer_tensors(views, *_layer_and_kind(views, name, where), size, stacked)
+        name: _layer_tensors(views, *_layer_and_role(views, name, where), size, stacked)
         for name, where in layer_names.items()
     }
 
@@ -56,64 +56,68 @@ def page_major_buffers(
     """
     check_type("views", views, TorchKVCache, "TorchKVCache.create or Lease.views")
     layout = views.plan.pools[check_int("pool", pool, 0, len(views.plan.pools) - 1)]
-    view, where = views._memory.view, f"of pool {layout.name!r}"
+    view, where = views.memory.view, f"of pool {layout.name!r}"
 
     def whole(name: str) -> Tensor:
-        return view(f"{name!r} {where}", lambda: views._buffer(pool, name))
+        return view(f"{name!r} {where}", lambda: views.memory.buffer(pool, name))
 
     if stacked:
         return view(f"stacked K and V {where}", lambda: _stack(whole("k"), whole("v")))
-    if not isinstance(layout.format, MLA) or is_coded(layout):
+    if not (layout.kernel_dtype and layout.heads.is_latent):
         return tuple(whole(buffer.name) for buffer in layout.buffers)
-    rank = layout.format.kv_lora_rank
+    rank = layout.heads.value_dim
     return (
-        view(f"the latents {where}", lambda: views._buffer(pool, "kv")[..., :rank]),
-        view(f"the rotary parts {where}", lambda: views._buffer(pool, "kv")[..., rank:]),
+        view(f"the latents {where}", lambda: views.memory.buffer(pool, "kv")[..., :rank]),
+        view(f"the rotary parts {where}", lambda: views.memory.buffer(pool, "kv")[..., rank:]),
         *(whole(buffer.name) for buffer in layout.buffers[1:]),
     )
 
 
-def _layer_and_kind(
+def _layer_and_role(
     views: TorchKVCache, name: str, where: int | tuple[int, str]
 ) -> tuple[int, str]:
-    layer, kind = where if isinstance(where, tuple) else (where, None)
-    routes = views.plan.routes[check_int(f"Layer {name!r}", layer, 0, len(views.plan.routes) - 1)]
-    kinds = [role for role in ("attention", "state", "cross_attention") if getattr(routes, role)]
-    if kind is None and len(kinds) == 1:
-        return layer, kinds[0]
-    if kind is None or kind not in (*kinds, "index"):
+    layer, role = where if isinstance(where, tuple) else (where, None)
+    routes = views.plan.routes
+    roles = list(routes[check_int(f"Layer {name!r}", layer, 0, len(routes) - 1)])
+    if role is None and len(roles) == 1:
+        return layer, roles[0]
+    if role is None or role not in (*roles, "index"):
         raise InvalidArgumentError(
-            f"{name!r} is layer {layer}, which keeps {kinds or 'nothing'}. Give (layer, kind) with "
+            f"{name!r} is layer {layer}, which keeps {roles or 'nothing'}. Give (layer, role) with "
             "one of those, or leave the name out."
         )
-    return layer, kind
+    return layer, role
 
 
 def _layer_tensors(
-    views: TorchKVCache, layer: int, kind: str, size: int, stacked: bool
+    views: TorchKVCache, layer_id: int, role: str, size: int, stacked: bool
 ) -> Tensor | tuple[Tensor, ...]:
-    if kind == "state":
-        state = views.plan.pools[views._route(layer, "state").pool].format
-        assert isinstance(state, RecurrentState)
-        return tuple(views.pages(layer, name) for name in state.tensors)
-    if kind == "index":
-        return views.pages(layer, "index")
-    cross = kind == "cross_attention"
-    layout, where = views._layout(layer, cross), f"of layer {layer} ({kind}, blocks of {size})"
+    if role not in views.plan.routes[layer_id]:
+        return views.pages(layer_id, "index")
+    layer = LayerView(views.memory, layer_id, role)
+    layout, where = layer.layout, f"of {layer.label}, in blocks of {size}"
+    if layout.format.is_state:
+        return tuple(map(layer.pages, layout.fields))
 
     def blocks(name: str) -> Tensor:
-        def make() -> Tensor:
-            pages = views.pages(layer, name, cross=cross)
-            split = pages.view(-1, size, *pages.shape[2:])
-            return split.squeeze(2) if isinstance(layout.format, MLA) else split
+        if layout.buffer(name).sections:
+            raise UnsupportedError(
+                f"The pages of {name!r} of {layer.label} are not made of whole rows, so they have "
+                "no form in blocks. Use TorchKVCache.pages."
+            )
 
-        return views._memory.view(f"{name!r} {where}", make)
+        def make() -> Tensor:
+            pages = layer.pages(name)
+            split = pages.view(-1, size, *pages.shape[2:])
+            return split.squeeze(2) if layout.heads.is_latent else split
+
+        return views.memory.view(f"{name!r} {where}", make)
 
     names = [buffer.name for buffer in layout.buffers if buffer.name != "index"]
-    if names == ["kv"]:
-        return blocks("kv")
+    if len(names) == 1:
+        return blocks(names[0])
     if stacked:
-        return views._memory.view(f"K and V {where}", lambda: _stack(blocks("k"), blocks("v")))
+        return views.memory.view(f"K and V {where}", lambda: _stack(blocks("k"), blocks("v")))
     return tuple(map(blocks, names))
 
 

@@ -78,7 +78,7 @@ class LeasedMemory(Memory):
             mapping = _Mapping(plan, *self._key)
         mapping.owners[:] = arrays
         self._mapping = mapping
-        super().__init__(device, mapping.leaves)
+        super().__init__(plan, device, mapping.leaves)
 
     def revoke(self) -> list[str]:
         """Take back the views, and expire those that the caller kept. Names what is still held."""

@@ -8,6 +8,7 @@ import torch
 from kvjax.errors import InvalidArgumentError, LeaseError
 from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.planning.plans import Plan
+from kvjax.torch_compat.array_ops import bits
 from kvjax.torch_compat.dlpack import torch_dtype
 
 _ALIGNMENT = 256
@@ -19,8 +20,8 @@ Leaf = tuple[int, str]
 class Memory:
     """A cache's arrays as tensors. Each view of them is made once."""
 
-    def __init__(self, device: torch.device, leaves: dict[Leaf, torch.Tensor]) -> None:
-        self.device, self.leaves = device, leaves
+    def __init__(self, plan: Plan, device: torch.device, leaves: dict[Leaf, torch.Tensor]) -> None:
+        self.plan, self.device, self.leaves = plan, device, leaves
         self.refusal: str | None = None
         """Why torch may not use the memory now."""
         self.views: dict[str, torch.Tensor] = {}
@@ -33,6 +34,34 @@ class Memory:
         """A whole array in its stored type, for use inside one call."""
         self.check()
         return self.leaves[leaf]
+
+    def buffer(self, pool: int, name: str, index: int | None = None) -> torch.Tensor:
+        """A buffer in the type of its elements, for use inside one call.
+
+        It is `[num_layers, num_pages, *page_shape]`, or just the pool's layer `index`.
+        """
+        layout = self.plan.pools[pool]
+        about = layout.buffer(name)
+        stored, dtype = self.leaf((pool, name)), torch_dtype(about.element_dtype)
+        typed = stored if stored.dtype == dtype else stored.view(dtype)
+        if index is not None:
+            return typed.narrow(0, index * layout.num_pages, layout.num_pages)
+        return typed.view(layout.num_layers, layout.num_pages, *about.page_shape)
+
+    def move(
+        self, arena: int, targets: torch.Tensor, sources: torch.Tensor, *, whole_pages: bool
+    ) -> None:
+        """Copy pages or slots in every layer of the arena's pools, reading before writing."""
+        for pool in self.plan.arenas[arena].pools:
+            layout = self.plan.pools[pool]
+            to, source = (
+                (ids,) if whole_pages else (ids // layout.page_size, ids % layout.page_size)
+                for ids in (targets, sources)
+            )
+            for about in layout.buffers:
+                pages = bits(self.buffer(pool, about.name))
+                for part in [pages] if whole_pages else about.split_pages(pages):
+                    part[:, *to] = part[:, *source]
 
     def view(self, label: str, make: Callable[[], torch.Tensor]) -> torch.Tensor:
         """A view for the caller to keep. Asking again gives the same tensor."""

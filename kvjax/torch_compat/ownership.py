@@ -64,7 +64,7 @@ class Lease:
         if before and before != [memory.addresses for memory in self._memories]:
             logger.warning("A NumPy or DLPack view of the cache is alive, so XLA copied a buffer.")
         self._shards = {
-            device: TorchKVCache(cache.plan, memory, self._records[device])
+            device: TorchKVCache(memory, self._records[device])
             for device, memory in zip(devices, self._memories, strict=True)
         }
 
@@ -148,7 +148,7 @@ class Loan:
         check_type("views", views, TorchKVCache, "TorchKVCache.create")
         views.check()
         dlpack.wait_for(views.device)
-        plan, memory = views.plan, views._memory
+        plan, memory = views.plan, views.memory
         self._views, self._copy, self._is_closed = views, copy, False
         self._tensors = [memory.leaf(leaf) for leaf in leaf_layouts(plan)]
         arrays = [dlpack.from_torch(tensor) for tensor in self._tensors]
@@ -209,7 +209,7 @@ class Loan:
             if isinstance(array, jax.Array) and not array.is_deleted():
                 array.block_until_ready().delete()
         dlpack.wait_for(self._views.device)
-        self._views._memory.refusal, self._is_closed = None, True
+        self._views.memory.refusal, self._is_closed = None, True
         self._tensors, self._lent = [], []
 
 

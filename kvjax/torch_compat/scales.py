@@ -4,16 +4,15 @@ import torch
 from torch import Tensor
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.planning.plans import Plan
-from kvjax.torch_compat import rows
+from kvjax.torch_compat.array_ops import bits
 from kvjax.torch_compat.memory import Memory
 
 
 class ScaleWatch:
     """Remembers the scales of each pool from the moment that a view of them is handed out."""
 
-    def __init__(self, plan: Plan, memory: Memory) -> None:
-        self._plan, self._memory = plan, memory
+    def __init__(self, memory: Memory) -> None:
+        self._plan, self._memory = memory.plan, memory
         self._known: dict[int, Tensor] = {}
         self._versions: dict[int, int] = {}
         self.written: set[tuple[int, int]] = set()
@@ -53,7 +52,7 @@ class ScaleWatch:
         layout = self._plan.pools[pool]
         first = row % layout.num_layers * layout.num_pages
         buffers = (self._memory.leaf((pool, buffer.name)) for buffer in layout.buffers)
-        return any(rows.bits(each)[first + 1 : first + layout.num_pages].any() for each in buffers)
+        return any(bits(each)[first + 1 : first + layout.num_pages].any() for each in buffers)
 
     def _is_capturing(self) -> bool:
         return self._memory.device.type == "cuda" and torch.cuda.is_current_stream_capturing()

@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvjax.errors import InvalidArgumentError, UnsupportedError
+from kvjax.errors import InvalidArgumentError, SequenceError, UnsupportedError
 from kvjax.manager import CacheManager, Sequence, Step
 from kvjax.manager.sequences import as_list
-from kvjax.planning.layers import MLA
 from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.pools.base import BufferInfos
 from kvjax.pools.checks import check_type
-from kvjax.pools.mamba import LayerState
-from kvjax.pools.storage import is_coded
+from kvjax.pools.mamba import LayerState, join_state
+from kvjax.pools.routing import group_index
 from kvjax.prefix.tokens import Ints
-from kvjax.torch_compat import codecs, rows
+from kvjax.torch_compat.array_ops import to_bytes
 from kvjax.torch_compat.batch import TorchBatch, table_entries, upload
+from kvjax.torch_compat.checks import check_ids, check_rows
+from kvjax.torch_compat.dlpack import torch_dtype
+from kvjax.torch_compat.layer import LayerView
 from kvjax.torch_compat.views import TorchKVCache
 
 
@@ -34,15 +36,13 @@ class SGLangPool:
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
         """A view `[slots, H, D]`; for MLA the whole rows. fp4 gives a decoded bf16 copy."""
-        is_latent = isinstance(self._views._layout(layer_id).format, MLA)
-        return self._by_slot(layer_id, "kv" if is_latent else "k")
+        return self._by_slot(layer_id, self._layer(layer_id).layout.heads.key_field)
 
     def get_value_buffer(self, layer_id: int) -> Tensor:
         """Likewise `[slots, H, Dv]`; for MLA the first `R` columns of the rows."""
-        layout = self._views._layout(layer_id)
-        if not isinstance(layout.format, MLA):
-            return self._by_slot(layer_id, "v")
-        return self._by_slot(layer_id, "kv", layout.format.kv_lora_rank)
+        heads = self._layer(layer_id).layout.heads
+        width = heads.value_dim if heads.is_latent else None
+        return self._by_slot(layer_id, heads.value_field, width)
 
     def get_kv_buffer(self, layer_id: int) -> tuple[Tensor, Tensor]:
         return self.get_key_buffer(layer_id), self.get_value_buffer(layer_id)
@@ -68,7 +68,7 @@ class SGLangPool:
         """
         layer_id, views = _layer_id(layer), self._views
         values: dict[str, Any] = {"k": cache_k, "v": cache_v}
-        if isinstance(views._layout(layer_id).format, MLA):
+        if self._layer(layer_id).layout.heads.is_latent:
             values, v_scale = {"kv": cache_k}, k_scale
         if cache_label is not None:
             values["label"] = cache_label
@@ -93,14 +93,10 @@ class SGLangPool:
         self, layer: Any, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor
     ) -> None:
         """Store rows given in their two parts, `[T, 1, R]` and `[T, 1, Q]`."""
-        shape, device = self._latent(_layer_id(layer)), self._views.device
+        (rank, rope), device = self._latent_widths(_layer_id(layer)), self._views.device
         parts = [
-            rows.check_rows(
-                "cache_k_nope", cache_k_nope, (len(loc), 1, shape.kv_lora_rank), device
-            ),
-            rows.check_rows(
-                "cache_k_rope", cache_k_rope, (len(loc), 1, shape.qk_rope_head_dim), device
-            ),
+            check_rows("cache_k_nope", cache_k_nope, (len(loc), 1, rank), device),
+            check_rows("cache_k_rope", cache_k_rope, (len(loc), 1, rope), device),
         ]
         self._views.write(_layer_id(layer), loc, kv=torch.cat(parts, -1))
 
@@ -108,7 +104,7 @@ class SGLangPool:
         self, layer: Any, loc: Tensor, dst_dtype: torch.dtype | None = None
     ) -> tuple[Tensor, Tensor]:
         """Copies of the two parts of these slots' rows."""
-        rank = self._latent(_layer_id(layer)).kv_lora_rank
+        rank = self._latent_widths(_layer_id(layer))[0]
         row = self._views.read(_layer_id(layer), loc, "kv")
         row = row.to(dst_dtype or row.dtype)
         return row[..., :rank].contiguous(), row[..., rank:].contiguous()
@@ -122,55 +118,54 @@ class SGLangPool:
     ) -> None:
         """Store index keys that you quantised: e4m3 `[T, I]`, with scales `[T]` or `[T, 1]`."""
         views, (keys, scales) = self._views, self._index_parts(layer_id)
-        page, offset = views._locate(views._layout(layer_id, writing=True), "loc", loc)
-        key = rows.check_rows("index_k", index_k, (len(page), keys.shape[-1]), views.device)
+        page, offset = LayerView(views.memory, layer_id, writing=True).locate("loc", loc)
+        key = check_rows("index_k", index_k, (len(page), keys.shape[-1]), views.device)
         if key.dtype != torch.float8_e4m3fn:
             raise InvalidArgumentError(f"index_k must be float8_e4m3fn, not {key.dtype}.")
         if getattr(index_k_scale, "ndim", None) == 1:
             index_k_scale = index_k_scale[:, None]
         shape = (len(page), scales.shape[-1] // 4)
-        scale = rows.check_rows("index_k_scale", index_k_scale, shape, views.device)
-        keys[page, offset] = codecs.to_bytes(key)
-        scales[page, offset] = codecs.to_bytes(scale.float())
+        scale = check_rows("index_k_scale", index_k_scale, shape, views.device)
+        keys[page, offset] = to_bytes(key)
+        scales[page, offset] = to_bytes(scale.float())
 
     def get_index_k_scale_buffer(
         self, layer_id: int, seq_len: int, page_indices: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The bytes of a sequence's index keys `[seq_len, I]` and of the scales `[seq_len, 4]`."""
         keys, scales = self._index_parts(layer_id)
-        pages = rows.check_ids("page_indices", page_indices, len(keys), self._views.device)
+        pages = check_ids("page_indices", page_indices, len(keys), self._views.device)
         count = check_int("seq_len", seq_len, 0, len(pages) * keys.shape[1])
         return keys[pages].flatten(0, 1)[:count], scales[pages].flatten(0, 1)[:count]
 
     def mamba2_layer_cache(self, layer_id: int) -> LayerState:
         """Views `[slots, ...]` of a recurrent layer's convolution windows and temporal state."""
-        views = self._views
-        layout = views.plan.pools[views._route(layer_id, "state").pool]
-        states: dict[str, Any] = {b.name: views.pages(layer_id, b.name) for b in layout.buffers}
-        temporal = states.pop("temporal", None)
-        return LayerState(tuple(states.values()), temporal)
+        layer = LayerView(self._views.memory, layer_id, "state")
+        return join_state({name: layer.pages(name) for name in layer.layout.fields})
 
     def move_kv_cache(self, tgt_loc: Tensor, src_loc: Tensor, *, group: int | str = 0) -> None:
         """Copy slots in all of a group's layers, with scales and index keys. They may overlap."""
         views = self._views
-        chosen = views.plan.groups[views._group(group)]
+        chosen = views.plan.groups[group_index(views.plan, group)]
         is_state = chosen.retention.kind == "state"
         end = views.plan.arenas[chosen.arena].num_pages * (1 if is_state else views.plan.page_size)
-        targets = rows.check_ids("tgt_loc", tgt_loc, end, views.device)
-        sources = rows.check_ids("src_loc", src_loc, end, views.device)
+        targets = check_ids("tgt_loc", tgt_loc, end, views.device)
+        sources = check_ids("src_loc", src_loc, end, views.device)
         if targets.ndim != 1 or targets.shape != sources.shape:
             raise InvalidArgumentError(
                 f"tgt_loc {list(targets.shape)} and src_loc {list(sources.shape)} must both be [n]."
             )
         # Padding copies slot 0 onto itself, since a state pool reads it as a fresh state.
-        views._move(chosen.arena, targets, sources * (targets > 0), whole_pages=is_state)
+        views.memory.move(chosen.arena, targets, sources * (targets > 0), whole_pages=is_state)
 
     def get_contiguous_buf_infos(self, *, group: int | str = 0) -> BufferInfos:
         """For a transfer engine, a group's addresses, lengths and page sizes: K layers, then V."""
         views, infos = self._views, BufferInfos([], [], [])
-        for pool in views.plan.arenas[views.plan.groups[views._group(group)].arena].pools:
+        for pool in views.plan.arenas[
+            views.plan.groups[group_index(views.plan, group)].arena
+        ].pools:
             for buffer in views.plan.pools[pool].buffers:
-                for layer in views._buffer(pool, buffer.name):
+                for layer in views.memory.buffer(pool, buffer.name):
                     infos.addresses.append(layer.data_ptr())
                     infos.lengths.append(layer.nbytes)
                     infos.page_bytes.append(buffer.page_bytes)
@@ -179,32 +174,34 @@ class SGLangPool:
     def get_kv_size_bytes(self) -> int:
         return sum(layout.total_bytes for layout in self._views.plan.pools)
 
+    def _layer(self, layer_id: int) -> LayerView:
+        return LayerView(self._views.memory, layer_id)
+
     def _by_slot(self, layer_id: int, name: str, width: int | None = None) -> Tensor:
-        views = self._views
-        layout = views._layout(layer_id)
-        if layout.kv_dtype == "fp4":
-            parts = [part.flatten(0, 1) for part in views._parts(layer_id, name, False)]
-            return codecs.decode_fp4(*parts)[..., :width]
-        route = views._route(layer_id, "attention")
+        """A field's stored rows `[slots, H, D]`, or the first `width` numbers of each."""
+        layer, memory = self._layer(layer_id), self._views.memory
+        layout, route = layer.layout, layer.route
+        dtype = layout.field(name).number.view_dtype
+        if dtype is None:
+            slots = torch.arange(layout.num_pages * layout.page_size, device=memory.device)
+            return self._views.read(layer_id, slots, name)[..., :width]
 
         def make() -> Tensor:
-            slots = views._buffer(route.pool, name, route.index).flatten(0, 1)
-            if width is None:
-                return slots
-            # A packed row starts with its latent, in e4m3.
-            return (slots.view(torch.float8_e4m3fn) if is_coded(layout) else slots)[..., :width]
+            rows = memory.buffer(route.pool, name, route.index).flatten(0, 1)
+            return rows if width is None else rows.view(torch_dtype(dtype))[..., :width]
 
         part = "" if width is None else "the values in "
-        return views._memory.view(f"{part}{name!r} of layer {layer_id}, by slot", make)
+        return memory.view(f"{part}{name!r} of layer {layer_id}, by slot", make)
 
-    def _latent(self, layer_id: int) -> MLA:
-        shape = self._views._layout(layer_id).format
-        if not isinstance(shape, MLA):
+    def _latent_widths(self, layer_id: int) -> tuple[int, int]:
+        """The widths of an MLA row's latent and of its rotary part."""
+        heads = self._layer(layer_id).layout.heads
+        if not heads.is_latent:
             raise InvalidArgumentError(f"Layer {layer_id} has keys and values, not MLA's rows.")
-        return shape
+        return heads.value_dim, heads.key_dim - heads.value_dim
 
     def _index_parts(self, layer_id: int) -> list[Tensor]:
-        parts = self._views._parts(layer_id, "index", False)
+        parts = self._layer(layer_id).sections("index")
         if len(parts) == 1:
             raise UnsupportedError("These index keys have no scales. Use TorchKVCache.write.")
         return parts
@@ -260,16 +257,18 @@ class SGLangAllocator:
         """Begin a prefill, by default of all that each sequence has left. All or nothing."""
         seqs = as_list(seqs)
         if extend_lens is None:
-            self._manager._table.members(seqs)
+            for seq in seqs:
+                if not isinstance(seq, Sequence):
+                    raise SequenceError(f"Expected a Sequence, not {type(seq).__name__}.")
             extend_lens = [seq.num_tokens - seq.num_computed for seq in seqs]
-        self._views._memory.check()
+        self._views.memory.check()
         return self._begin(self._manager.prepare(seqs, extend_lens))
 
     def alloc_for_decode(self, seqs: Iterable[Sequence], token_per_req: int = 1) -> Allocation:
         """Begin a decode step. Tokens after the first are drafts: commit with `accepted=`."""
         seqs, limit = as_list(seqs), self._views.plan.num_draft_tokens + 1
         num_drafts = check_int("token_per_req (1 + num_draft_tokens)", token_per_req, 1, limit) - 1
-        self._views._memory.check()
+        self._views.memory.check()
         drafts = [num_drafts] * len(seqs) if num_drafts else None
         return self._begin(self._manager.prepare(seqs, 1, drafts=drafts))
 

@@ -14,7 +14,6 @@ from kvjax.planning import (
     pool_layout,
 )
 from kvjax.planning.dtypes import TPU_PLATFORMS, canonical_dtype, canonical_platform
-from kvjax.planning.formats import payload_bytes
 from tests.support.specs import CROSS, FULL, HEADS, RECURRENT, STATE, WINDOW, model
 
 NSA = MLA(512, 64, 128, 2048)
@@ -44,7 +43,7 @@ def shapes(pool):
     ],
 )
 def test_bytes_per_token_and_layer(format, kv_dtype, expected):
-    assert payload_bytes(format, kv_dtype) == expected
+    assert layout(format, kv_dtype).row_bytes == expected
     assert layout(format, kv_dtype).page_bytes == 3 * 16 * expected
 
 

@@ -58,7 +58,7 @@ def test_any_plan_is_consistent_or_refused(spec, options):
         if "state" in capacity(result):
             num_seqs = result.max_running_requests + result.num_prealloc_rows
             assert capacity(result)["state"] >= num_seqs * (1 + result.num_draft_tokens)
-        places = [route for layer in result.routes for route in layer.stored]
+        places = [route for _, route in result.stored_routes()]
         assert len(set(places)) == sum(pool.num_layers * pool.num_groups for pool in result.pools)
         for route in places:
             arena = result.arenas[result.groups[route.group].arena]
@@ -207,8 +207,8 @@ def test_exact_sizes():
 def test_a_sharing_layer_reads_its_source_and_costs_nothing():
     result = plan(model(WINDOW, FULL, LayerSpec(shares_kv_with=0), LayerSpec()), "1MiB")
     source, _, reader, empty = result.routes
-    assert reader.attention == dataclasses.replace(source.attention, owner=False)
-    assert empty.attention is None
+    assert reader["attention"] == dataclasses.replace(source["attention"], owner=False)
+    assert not empty
     assert result.total_bytes == plan(model(WINDOW, FULL), "1MiB").total_bytes
 
 
@@ -216,7 +216,7 @@ def test_a_draft_has_its_own_pool_in_the_arena_of_the_target():
     result = plan(DENSE, "1MiB", draft=model(LayerSpec(MHA(1, 16, 16))))
     assert [arena.pools for arena in result.arenas] == [(0, 1)]
     assert result.groups[0].layers == (0, 1, 2)
-    assert (result.routes[2].attention.pool, result.pair_keys) == (1, True)
+    assert (result.routes[2]["attention"].pool, result.pair_keys) == (1, True)
     assert result.bytes_per_token == 2 * 128 + 64
 
 

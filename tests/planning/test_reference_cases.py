@@ -90,7 +90,7 @@ def test_case(cases, index):
         assert result.total_bytes <= result.budget_bytes == case["budget_bytes"]
         assert sum(item.num_bytes for item in itemize(result)) == result.total_bytes
         if "layer_range" in stage:
-            owned = [layer for layer, routes in enumerate(result.routes) if routes.stored]
+            owned = sorted({layer for layer, _ in result.stored_routes()})
             assert owned == list(range(*stage["layer_range"]))
         if options["page_size"] == 1 and result.max_total_tokens >= result.context_len:
             assert result.table_shape[1] == stage["req_to_token_shape"][1]
@@ -129,7 +129,7 @@ def test_draft_states_are_budgeted_only_for_requests_that_can_run(cases):
 def test_a_window_draft_is_budgeted_with_the_window_group(cases):
     case = named(cases, WINDOW_DRAFT)
     result = plan(ModelSpec.from_hf(case["config"]), **options_for(case))
-    route = result.routes[-1].attention
+    route = result.routes[-1]["attention"]
     draft, window = result.pools[route.pool], result.arenas[result.groups[route.group].arena]
     assert result.groups[route.group].retention.kind == "window"
     assert draft.page_bytes == 64 * case["expected"]["draft"]["cell_size_bytes"]

@@ -49,7 +49,7 @@ def large_step(cache, inputs, x, scan):
         return jax.lax.scan(layer, (cache, x), jnp.arange(2))[0]
     for index in range(2):
         cache, x = layer((cache, x), index)[0]
-        if cache.plan.routes[index].state:
+        if "state" in cache.plan.routes[index]:
             state = cache.read_state(index, batch)
             new = jax.tree.map(lambda old, x=x: old + x.sum().astype(old.dtype), state)
             drafts = jax.tree.map(lambda y: y[:, None].repeat(batch.bucket.num_drafts, 1), new)

@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from kvjax.planning.dtypes import NUMPY_NAMES
+from kvjax.planning.dtypes import NUMBER_FORMATS
 
 E4M3 = ml_dtypes.float8_e4m3fn
 FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -55,7 +55,7 @@ def through(x, kv_dtype, scale=1.0):
         codes, exponent = fp4_codes(x)
         values = FP4_VALUES[codes % 8] * np.where(codes < 8, 1, -1) * 2 ** exponent[..., None]
         return values.reshape(x.shape)
-    dtype = np.dtype(NUMPY_NAMES[kv_dtype])
+    dtype = np.dtype(NUMBER_FORMATS[kv_dtype].kernel_dtype)
     limit = float(ml_dtypes.finfo(dtype).max)
     scaled = np.clip(np.asarray(x, np.float32) / np.float32(scale), -limit, limit)
     return scaled.astype(dtype).astype(np.float64) * scale

@@ -22,7 +22,6 @@ from kvjax.pools import device
 from kvjax.pools.attention import attend, select_tokens
 from kvjax.pools.cache import KVCache
 from kvjax.pools.mamba import LayerState
-from kvjax.pools.routing import layer_spec
 from kvjax.testing import dense_attention, poison
 from tests.support.pool_formats import through, through_fp8_blocks, through_nsa
 
@@ -73,7 +72,7 @@ def forward(cache, inputs, data, options, query_dtype):
         q = x["q"].astype(query_dtype) if "q" in x else None
         if role == "attention":
             stored = {name: x[name] for name in ("k", "v", "label", "index_key") if name in x}
-            if cache.plan.routes[layer].attention.owner:
+            if cache.plan.routes[layer]["attention"].owner:
                 cache = cache.write(layer, batch, **stored)
             selected = None
             if "iq" in x:
@@ -155,10 +154,10 @@ class Model:
     def _roles(self):
         for layer, routes in enumerate(self.plan.routes):
             for role in ("attention", "state", "cross_attention"):
-                if getattr(routes, role) is not None:
-                    spec = layer_spec(self.plan, layer)
+                if role in routes:
+                    spec = self.plan.layers[layer]
                     source = layer if spec.shares_kv_with is None else spec.shares_kv_with
-                    yield layer, role, source, getattr(layer_spec(self.plan, source), role)
+                    yield layer, role, source, getattr(self.plan.layers[source], role)
 
     def _data(self, bucket, pieces, writes):
         def padded(rows, size):
@@ -240,7 +239,7 @@ class Model:
             v = k[..., :rank]
         if role == "cross_attention":
             return dense_attention(own["q"], k, v, causal=False)[0]
-        retention = layer_spec(self.plan, source).retention
+        retention = self.plan.layers[source].retention
         mask = np.arange(len(k)) >= retention.first_needed(len(k) - 1)
         if "iq" in own:
             scores = np.where(mask, _scores(shape, kv_dtype, scales[0], x, own), -np.inf)

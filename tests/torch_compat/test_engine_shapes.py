@@ -99,7 +99,7 @@ def test_moves_read_before_they_write_in_every_layer_and_buffer():
         assert torch.equal(old, new)
     state = pool.mamba2_layer_cache(2)
     state.temporal[1] = state.conv[0][1] = 5
-    pool.move_kv_cache([2, -1], [1, 1], group=views.plan.routes[2].state.group)
+    pool.move_kv_cache([2, -1], [1, 1], group=views.plan.routes[2]["state"].group)
     assert state.temporal[:3].flatten(1).amax(1).tolist() == [0, 5, 5]
     assert state.conv[0][2].min() == 5
 
@@ -153,13 +153,16 @@ def test_vllm_tensors_by_layer_name():
 
     manager = kvjax.CacheManager(views.plan)
     step = manager.prepare([manager.admit([1] * 3), manager.admit([2] * 7)], [3, 7])
-    batch, group = views.begin(step), views.plan.groups[views.plan.routes[0].attention.group].name
+    batch, group = (
+        views.begin(step),
+        views.plan.groups[views.plan.routes[0]["attention"].group].name,
+    )
     assert batch.query_start_loc.tolist() == [0, 3, 10]
     caches["a"][1].flatten(0, 1)[batch.slot_mapping[group]] = (v := random(10, 2, 16))
     blocks = split_page_table(on_host(batch.block_table[group]), 4, 2)[1].tolist()
     stacked = vllm_kv_caches(views, {"a": 0}, block_size=2, stacked=True)["a"]
     assert torch.equal(stacked[1, blocks].flatten(0, 1)[:7], v[3:])
-    with pytest.raises(InvalidArgumentError, match=r"Give \(layer, kind\)"):
+    with pytest.raises(InvalidArgumentError, match=r"Give \(layer, role\)"):
         vllm_kv_caches(views, {"both": 2})
     with pytest.raises(InvalidArgumentError, match="must divide"):
         vllm_kv_caches(views, names, block_size=3)

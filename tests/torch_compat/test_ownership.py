@@ -216,7 +216,7 @@ def test_jax_reads_a_cache_that_torch_owns_in_place():
     views.scales(0).fill_(3)
     with Loan(views) as loan:
         assert sum(leaf.nbytes for leaf in jax.tree.leaves(loan.cache)) == plan.total_bytes
-        lent = loan.cache.pools[plan.routes[1].state.pool].buffers[-1]
+        lent = loan.cache.pools[plan.routes[1]["state"].pool].buffers[-1]
         assert lent.unsafe_buffer_pointer() == state.data_ptr()
         assert same_bytes(state, lent)
         assert np.asarray(loan.cache.pools[0].scales)[0].tolist() == [3, 3]

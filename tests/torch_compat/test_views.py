@@ -10,8 +10,9 @@ import torch
 
 import kvjax
 from kvjax import MHA, MLA, InvalidArgumentError, LayerSpec, Retention, SequenceError
-from kvjax.torch_compat import Lease, TorchKVCache, TorchPages, codecs, page_major_buffers
-from kvjax.torch_compat.rows import row_shapes
+from kvjax.planning.number_formats.fp4 import FP4
+from kvjax.torch_compat import Lease, TorchKVCache, TorchPages, page_major_buffers
+from kvjax.torch_compat.array_ops import TORCH_OPS
 from tests.support import specs
 from tests.support.torch_caches import DEVICE, on_host, random, same_bytes, small_plan
 
@@ -35,7 +36,8 @@ def assert_same_pools(views, cache):
         for pool, layout in enumerate(cache.plan.pools):
             for buffer in layout.buffers:
                 ours, theirs = (
-                    on_host(each._buffer(pool, buffer.name)[:, 1:]) for each in (views, lease.views)
+                    on_host(each.memory.buffer(pool, buffer.name)[:, 1:])
+                    for each in (views, lease.views)
                 )
                 assert ours.tobytes() == theirs.tobytes(), buffer.name
 
@@ -52,7 +54,7 @@ def test_torch_and_jax_store_the_same_bytes_and_read_the_same_numbers(shape, kv_
     step = manager.prepare([manager.admit([1] * 9), manager.admit([2] * 5)], [9, 5])
     values = {
         name: random(16, *row, seed=seed) * 10 ** random(16, *[1] * len(row), seed=9).clamp(-3, 5)
-        for seed, (name, row) in enumerate(row_shapes(plan.pools[0]).items())
+        for seed, (name, row) in enumerate((f.name, f.shape) for f in plan.pools[0].fields.values())
     }
     for x in values.values():
         x[0], x[1] = 0, 1e6
@@ -80,11 +82,11 @@ def test_torch_and_jax_store_the_same_bytes_and_read_the_same_numbers(shape, kv_
 
 def test_fp4_rounds_ties_away_from_zero():
     block = [6, 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, -0.1, -6, *[0] * 6]
-    packed, scale = codecs.encode_fp4(torch.tensor([block, [0] * 16], device=DEVICE))
+    packed, scale = FP4().encode(TORCH_OPS, torch.tensor([block, [0] * 16], device=DEVICE))
     assert bytes(packed[0].tolist()).hex() == "17325476f8000000"
     assert scale.tolist() == [[127], [94]]
-    with_nan = codecs.encode_fp4(torch.tensor([torch.nan, *block[1:]], device=DEVICE))
-    assert not codecs.decode_fp4(*with_nan).isfinite().any()
+    with_nan = FP4().encode(TORCH_OPS, torch.tensor([torch.nan, *block[1:]], device=DEVICE))
+    assert not FP4().decode(TORCH_OPS, with_nan, 16).isfinite().any()
 
 
 @pytest.mark.parametrize(
@@ -189,7 +191,7 @@ def test_bad_input_is_refused_before_anything_is_written():
         "floating-point": lambda: views.write(0, [4, 5], k=k, v=k.int()),
         "holds 68": lambda: views.write(0, [4, 68], k=k),
         "int32 or int64": lambda: views.write(0, [4.0, 5.0], k=k),
-        "has no table": lambda: views.page_table(plan.routes[1].state.group),
+        "has no table": lambda: views.page_table(plan.routes[1]["state"].group),
         "not one of": lambda: views.page_table("other"),
         "another plan": lambda: views.begin(kvjax.CacheManager(small_plan()).prepare([], [])),
         "Say which": lambda: TorchPages(TorchKVCache.create(small_plan(tp=2))),

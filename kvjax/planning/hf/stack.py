@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from kvjax.planning.formats import MLA, RecurrentState
 from kvjax.planning.hf.attention import (
     read_attention,
     read_mha,
@@ -13,7 +14,7 @@ from kvjax.planning.hf.attention import (
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.suspects import refuse_unread
 from kvjax.planning.hf.windows import applies_to_every_layer, has_window, never_slides
-from kvjax.planning.layers import MLA, LayerSpec, RecurrentState
+from kvjax.planning.layers import LayerSpec
 from kvjax.planning.limits import MAX_LAYERS
 
 Pattern = Callable[[int], str]

@@ -2,8 +2,8 @@
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype
+from kvjax.planning.formats import RecurrentState, StateTensor
 from kvjax.planning.hf.config import Config
-from kvjax.planning.layers import RecurrentState, StateTensor
 
 
 def conv_window(channels: int, kernel: int) -> tuple[StateTensor, ...]:

@@ -1,4 +1,5 @@
-"""Ops that decode a pool's rows as they go: block-scaled formats and sparse attention.
+"""Ops that decode a pool's rows as they go: sparse attention, and the "coded" ops, which write
+and attend in number formats that the kernels cannot read.
 
 They are dispatched like the kernels, so `backends_used` lists them and a Pallas back end that was
 asked for by name raises. Their arguments are already validated.

@@ -19,11 +19,13 @@ _MAX_GATHERED = 1 << 24
 _MIN_BLOCK_TOKENS = 256
 
 
-def write_coded(pages: LayerPages, slots: Array, k: Array, v: Array | None) -> storage.Buffers:
-    """Store tokens in `slots`, which already count through all layers."""
+def write_coded(
+    pages: LayerPages, slots: Array, kv: tuple[Array, ...], scales: Array | None
+) -> storage.Buffers:
+    """Store keys and values, or latent rows, in `slots`, which already count through all layers."""
     layout, buffers = pages.layout, pages.buffers
-    for name, data in rows.encode(layout, k, v).items():
-        buffers = storage.put_rows(layout, buffers, storage.buffer_index(layout, name), slots, data)
+    for name, values in zip(layout.heads.field_names, kv, strict=True):
+        buffers = rows.write_field(layout, buffers, name, slots, values, scales)
     return buffers
 
 
@@ -31,7 +33,8 @@ def coded_attention(
     q: Array, pages: LayerPages, batch: RaggedBatch, options: AttentionOptions
 ) -> Array:
     def read(page_ids: Array) -> tuple[Array, Array]:
-        k, v = rows.read_coded_pages(pages.layout, pages.buffers, page_ids + pages.page_offset)
+        ids = page_ids + pages.page_offset
+        k, v = rows.decode_kv(pages.layout, pages.buffers, ids, storage.take_pages)
         return k.astype(q.dtype), v.astype(q.dtype)
 
     return blockwise_attention(q, read, batch, options)
@@ -102,12 +105,12 @@ def selected_attention(
     q: Array, pages: LayerPages, batch: RaggedBatch, selected: Array, options: AttentionOptions
 ) -> Array:
     """Attention over the keys `selected [T, S, K]`, with `S` lists shared evenly by the heads."""
-    num_kv_heads, head_dim, v_head_dim = rows.head_shape(pages.layout)
+    num_kv_heads, head_dim, v_head_dim = pages.layout.heads[:3]
     num_lists = selected.shape[1]
     num_sets = max(num_lists, num_kv_heads)
 
     def attend(q: Array, query: _Query, keys: Array) -> Array:
-        k, v = rows.read_slots(pages.layout, pages.buffers, _slots(pages, batch, query, keys))
+        k, v = rows.read_kv(pages.layout, pages.buffers, _slots(pages, batch, query, keys))
         sets = jnp.arange(num_sets)
         lists, heads = sets * num_lists // num_sets, sets * num_kv_heads // num_sets
         visible = _visible(query, keys)[lists]
@@ -169,7 +172,7 @@ def select_tokens(
         num_blocks = -(-(query.end_key - query.first_key).max() // block)
         return lax.fori_loop(0, num_blocks, lambda n, b: merge(q, weights, query, b, n), none)[1]
 
-    gathered = block * (rows.head_shape(layout)[0] * q.shape[2] + 2 * q.shape[1])
+    gathered = block * (layout.heads.num_heads * q.shape[2] + 2 * q.shape[1])
     return _in_chunks(select, (q, weights, _queries(batch, len(q), options)), gathered)
 
 
@@ -177,8 +180,8 @@ def _scores(
     layout: PoolLayout, buffers: storage.Buffers, slots: Array, q: Array, weights: Array | None
 ) -> Array:
     if weights is not None:
-        products = _product("hd,kd->hk", q, rows.read_index_keys(layout, buffers, slots))
+        products = _product("hd,kd->hk", q, rows.read_field(layout, buffers, "index", slots))
         return _product("h,hk->k", weights, jax.nn.relu(products))[None]
-    labels = rows.read_labels(layout, buffers, slots)
+    labels = rows.read_field(layout, buffers, "label", slots)
     grouped = q.reshape(labels.shape[1], -1, q.shape[1])
     return _product("hgc,khc->hgk", grouped, labels).reshape(len(q), -1)

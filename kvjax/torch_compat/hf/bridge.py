@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.manager import CacheManager
-from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype
+from kvjax.planning.dtypes import UNQUANTIZED, canonical_dtype, number_format
 from kvjax.planning.plans import Plan
 from kvjax.pools.checks import check_type
 from kvjax.pools.device import plan as make_plan
@@ -100,9 +100,7 @@ class TransformersBridge:
             options["kv_dtype"] = model.dtype
         options.setdefault("platform", "gpu" if model.device.type == "cuda" else "cpu")
         if any(getattr(layer.attention, "index_head_dim", 0) for layer in spec.layers):
-            options.setdefault(
-                "nsa_fp8_index", canonical_dtype(options["kv_dtype"]) not in UNQUANTIZED
-            )
+            options.setdefault("nsa_fp8_index", number_format(options["kv_dtype"]).is_quantized)
         if memory is None and options.get("max_total_tokens") is None:
             memory = _DEFAULT_MEMORY
         if not abilities.splits:  # No prefix can be reused, so there is nothing for a tier to keep.

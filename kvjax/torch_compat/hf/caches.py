@@ -35,8 +35,8 @@ class PagedCache(Cache):
         is_transposed = hasattr(config.get_text_config(decoder=True), "linear_key_head_dim")
         layers: list[Any] = [
             AttentionLayer(rows, layer, slides=layer not in unsliding)
-            if routes.state is None
-            else (HybridLayer if routes.attention else StateLayer)(rows, layer, is_transposed)
+            if "state" not in routes
+            else (HybridLayer if "attention" in routes else StateLayer)(rows, layer, is_transposed)
             for layer, routes in enumerate(rows.backing.views.plan.routes)
         ]
         Cache.__init__(self, layers=layers)

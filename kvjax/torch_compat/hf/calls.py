@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.prefix.identity import EncoderInput, Label, content_digest
-from kvjax.torch_compat.codecs import to_bytes
+from kvjax.torch_compat.array_ops import to_bytes
 
 _ENCODER_INPUTS = ("encoder_hidden_states", "encoder_attention_mask")
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")

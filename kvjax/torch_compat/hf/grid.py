@@ -20,8 +20,7 @@ def check_no_gradient(*tensors: Tensor) -> None:
 
 def group_of(plan: Plan, layer: int, cross: bool = False) -> int:
     """The group that has a layer's keys and values, or with `cross` the encoder's."""
-    routes = plan.routes[layer]
-    route = routes.cross_attention if cross else routes.attention
+    route = plan.routes[layer].get("cross_attention" if cross else "attention")
     if route is None:
         raise UnsupportedError(
             f"The model caches {'cross ' * cross}attention in layer {layer}, and the plan has none."
@@ -40,8 +39,8 @@ class Grid:
         self.unwritten = {
             (layer, role)
             for layer, routes in enumerate(views.plan.routes)
-            for role in ("attention", "state")
-            if getattr(routes, role) in routes.stored
+            for role, route in routes.items()
+            if route.owner and role != "cross_attention"
         }
         """What the model has yet to store. Nothing is committed unless it stores it all."""
         self._starts = step.seq_lens - counts
@@ -60,7 +59,7 @@ class Grid:
         flat = {name: x.flatten(0, 1).to(self.views.device) for name, x in values.items()}
         tokens = {name: x if real is None else x[real] for name, x in flat.items()}
         slots = self.batch.slot_mapping[self._name(layer, False)]
-        self.views.write(layer, slots, cross=False, **tokens)
+        self.views.write(layer, slots, cross=False, role=None, **tokens)
 
     def read(
         self, layer: int, name: str, like: Tensor | None, *, first: int = 0, compact: bool = False
@@ -86,7 +85,7 @@ class Grid:
         tokens = {
             name: x.to(self.views.device)[writers].flatten(0, 1) for name, x in values.items()
         }
-        self.views.write(layer, slots, cross=True, **tokens)
+        self.views.write(layer, slots, cross=True, role=None, **tokens)
 
     def read_cross(self, layer: int, name: str) -> Tensor:
         table = self.batch.block_table[self._name(layer, True)]

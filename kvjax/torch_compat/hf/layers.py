@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from kvjax.errors import UnsupportedError
-from kvjax.planning.layers import MHA, MLA, RecurrentState, Retention
+from kvjax.planning.formats import RecurrentState
+from kvjax.planning.layers import Retention
 from kvjax.torch_compat.hf.grid import Grid, check_no_gradient
 from kvjax.torch_compat.hf.rows import Rows
 
@@ -28,10 +29,10 @@ class AttentionLayer(CacheLayerMixin):
 
     def __init__(self, rows: Rows, layer: int, slides: bool) -> None:
         self._rows, self._layer, plan = rows, layer, rows.backing.views.plan
-        route = plan.routes[layer].attention
+        route = plan.routes[layer].get("attention")
         self.is_initialized = route is not None
         self._retention = plan.groups[route.group].retention if route else Retention()
-        self._format = plan.pools[route.pool].format if route else None
+        self._heads = plan.pools[route.pool].heads if route else None
         self.is_sliding = self._retention.is_local and slides
         self.latents: tuple[Tensor, Tensor, Expand] | None = None
         """What the model last expanded to heads, and how."""
@@ -53,16 +54,16 @@ class AttentionLayer(CacheLayerMixin):
     ) -> tuple[Tensor, Tensor]:
         grid, layer, latents = self._rows.running(), self._layer, self.latents
         grid.unwritten.discard((layer, "attention"))
-        if not isinstance(self._format, MLA):
+        if self._heads is None or not self._heads.is_latent:
             grid.write(layer, k=key_states.transpose(1, 2), v=value_states.transpose(1, 2))
             k = grid.read(layer, "k", key_states, first=self._first_column)
             v = grid.read(layer, "v", value_states, first=self._first_column)
             return k.transpose(1, 2), v.transpose(1, 2)
         if latents is None:
-            return self._update_latents(grid, key_states, value_states, self._format.kv_lora_rank)
+            return self._update_latents(grid, key_states, value_states, self._heads.value_dim)
         # Some releases cache what they have expanded. The pool keeps what it was expanded from.
         self.latents = None
-        return latents[2](*self._update_latents(grid, *latents[:2], self._format.kv_lora_rank))
+        return latents[2](*self._update_latents(grid, *latents[:2], self._heads.value_dim))
 
     def update_indexer(self, keys: Tensor, compact: bool = False) -> Tensor:
         grid = self._rows.running()
@@ -84,7 +85,7 @@ class AttentionLayer(CacheLayerMixin):
         return max(self._rows.past - self._retention.num_tokens + 1, 0) if self.is_sliding else 0
 
     def _copy(self, name: str) -> Tensor | None:
-        if not isinstance(self._format, MHA) or self._retention.is_local:
+        if self._heads is None or self._heads.is_latent or self._retention.is_local:
             return None
         if (grid := self._rows.grid) is None:
             return self._rows.read_between_calls(self._layer, name)
@@ -112,8 +113,7 @@ class StateLayer(LinearAttentionLayer):
     def __init__(self, rows: Rows, layer: int, is_transposed: bool) -> None:
         self._rows, self._layer = rows, layer
         plan = rows.backing.views.plan
-        route = plan.routes[layer].state
-        assert route is not None
+        route = plan.routes[layer]["state"]
         state = plan.pools[route.pool].format
         assert isinstance(state, RecurrentState)
         self._state, self._group = state, plan.groups[route.group].name

@@ -16,7 +16,6 @@ from torch import Tensor
 from kvjax.errors import UnsupportedError
 from kvjax.manager import CacheManager
 from kvjax.planning import ModelSpec
-from kvjax.planning.layers import MLA
 from kvjax.pools.device import plan as make_plan
 from kvjax.torch_compat.hf import calls
 from kvjax.torch_compat.hf.caches import PagedCache
@@ -195,14 +194,13 @@ def _first_stored(grid: Grid) -> Iterator[Tensor]:
     """
     plan = grid.views.plan
     for layer, routes in enumerate(plan.routes):
-        if routes.attention is not None:
-            is_latent = isinstance(plan.pools[routes.attention.pool].format, MLA)
-            yield grid.read(layer, "kv" if is_latent else "k", None)[:, -1]
+        if route := routes.get("attention"):
+            yield grid.read(layer, plan.pools[route.pool].heads.key_field, None)[:, -1]
             break
     for layer, routes in enumerate(plan.routes):
-        if routes.state is not None:
-            slots = grid.batch.state_slots[plan.groups[routes.state.group].name]
-            for buffer in plan.pools[routes.state.pool].buffers:
+        if route := routes.get("state"):
+            slots = grid.batch.state_slots[plan.groups[route.group].name]
+            for buffer in plan.pools[route.pool].buffers:
                 yield grid.views.pages(layer, buffer.name)[slots]
             break
 

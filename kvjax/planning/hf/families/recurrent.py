@@ -1,5 +1,6 @@
 """Families with recurrent layers."""
 
+from kvjax.planning.formats import RecurrentState
 from kvjax.planning.hf import states
 from kvjax.planning.hf.attention import (
     HIDDEN_SIZE,
@@ -11,7 +12,6 @@ from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.families.registry import family
 from kvjax.planning.hf.stack import KINDS, LAYER_TYPES, Stack, every, listed, stack
 from kvjax.planning.hf.windows import has_window
-from kvjax.planning.layers import RecurrentState
 
 
 @family("qwen3_next qwen3_5 qwen3_5_moe olmo_hybrid lara_mini")

@@ -3,12 +3,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from kvjax.pools import codecs
+from kvjax.planning.number_formats.fp4 import FP4
+from kvjax.planning.number_formats.fp8_blocks import FP8IndexKey, FP8LatentRow
+from kvjax.pools.array_ops import JAX_OPS
 from tests.support.pool_formats import fp4_bytes, fp8_blocks, nsa_bytes, through, through_nsa
 
-encode_fp4, decode_fp4 = jax.jit(codecs.encode_fp4), jax.jit(codecs.decode_fp4)
-encode_nsa = jax.jit(codecs.encode_nsa_row, static_argnums=1)
-decode_nsa = jax.jit(codecs.decode_nsa_row, static_argnums=1)
+encode_fp4 = jax.jit(lambda rows: FP4().encode(JAX_OPS, rows))
+decode_fp4 = jax.jit(lambda *parts: FP4().decode(JAX_OPS, parts, 2 * parts[0].shape[-1]))
+encode_nsa = jax.jit(lambda rows: FP8LatentRow(512).encode(JAX_OPS, rows)[0])
+decode_nsa = jax.jit(lambda data: FP8LatentRow(512).decode(JAX_OPS, [data], 576))
+encode_index_key = jax.jit(lambda rows: FP8IndexKey().encode(JAX_OPS, rows)[0])
 
 
 def test_fp4_gives_the_documented_bytes_with_ties_away_from_zero():
@@ -50,10 +54,10 @@ def test_nsa_rows_are_the_documented_656_bytes(dtype):
     rng = np.random.default_rng(1)
     rows = (rng.normal(size=(256, 576)) * 10 ** rng.uniform(-6, 4, (256, 1))).astype(dtype)
     rows[0, 128:256] = 0
-    data = np.asarray(encode_nsa(rows, 512))
+    data = np.asarray(encode_nsa(rows))
     assert data.shape == (256, 656)
     np.testing.assert_array_equal(data, nsa_bytes(rows, 512))
-    decoded, exact = np.asarray(decode_nsa(data, 512)), rows.astype(np.float64)
+    decoded, exact = np.asarray(decode_nsa(data)), rows.astype(np.float64)
     np.testing.assert_allclose(decoded, through_nsa(rows, 512), rtol=1e-6)
     assert not decoded[0, 128:256].any()
     assert (np.abs(decoded - exact) <= np.abs(exact).max(axis=1, keepdims=True) / 16).all()
@@ -62,6 +66,7 @@ def test_nsa_rows_are_the_documented_656_bytes(dtype):
 def test_block_scales_are_correctly_rounded_quotients():
     amax = np.exp2(np.random.default_rng(2).uniform(-100, 127, (1 << 16, 1))).astype(np.float32)
     amax[:3, 0] = 448, np.nextafter(np.float32(448), np.float32(0)), 0
-    values, scales = jax.jit(codecs.encode_fp8_blocks)(amax * np.float32([1, 0.3]))
+    data = np.asarray(encode_index_key(amax * np.float32([1, 0.3])))
+    values, scales = data[:, :2], data[:, 2:].copy().view(np.float32)
     np.testing.assert_array_equal(scales, amax / np.float32(448))
     assert np.asarray(values).tobytes() == fp8_blocks(amax * np.float32([1, 0.3]))[0].tobytes()
