@@ -46,7 +46,7 @@ test-wheel: .venv/installed
 
 # Every causal-LM type of transformers, tiny, through the bridge. MODELS="llama jamba" runs only those.
 test-models: .venv/installed
-	$(BIN)/python -m tests.support.bridge_sweep $(MODELS)
+	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.support.bridge_sweep $(MODELS)
 
 # Compiles for TPUs with libtpu, offline. See docs/tpu.md.
 test-tpu: newest

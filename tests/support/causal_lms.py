@@ -70,6 +70,11 @@ _BY_TYPE = {
     },
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2},
+    "dots3_note_text": {
+        "per_layer_config": {i: {"kv_lora_rank": 24} for i in (2, 3, 4)},
+        "head_dim": 16,
+    },
     "gemma3n_text": {"layer_types": ["sliding_attention", "full_attention"] * 3},
     "gpt_neo": {"attention_types": [[["global", "local"], 3]]},
     "granitemoehybrid": {"layer_types": _HYBRID},
@@ -83,6 +88,13 @@ _BY_TYPE = {
     "nemotron": {"num_key_value_heads": 2},
     "qwen2_vl_text": {
         "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
     },
     "reformer": {"axial_pos_embds_dim": [32, 32], "axial_pos_shape": [16, 16]},
     "xlstm": {"qk_dim_factor": 1.0},

@@ -126,7 +126,7 @@ def tiny_model(name):
 def cache_keyword(model):
     if NEW_API:
         return "cache"
-    return "cache_params" if model.config.model_type == "mamba2" else "past_key_values"
+    return "cache_params" if "mamba" in model.config.model_type else "past_key_values"
 
 
 def make_bridge(model, **options):

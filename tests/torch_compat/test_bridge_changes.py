@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 
 import pytest
 import torch
@@ -9,8 +10,8 @@ import torch
 pytest.importorskip("transformers")
 
 import kvjax
-from kvjax import InvalidArgumentError, UnsupportedError
-from kvjax.torch_compat import TorchKVCache, TransformersBridge
+from kvjax import InvalidArgumentError, SequenceError, UnsupportedError
+from kvjax.torch_compat import TorchKVCache, TorchPages, TransformersBridge
 from tests.support.torch_caches import DEVICE
 from tests.support.torch_models import generate, make_bridge, padded, tiny_model, tokens
 
@@ -53,6 +54,7 @@ CHANGES = {
     "a new module": lambda m: setattr(attention(m), "k_proj", copy.deepcopy(attention(m).v_proj)),
     "a buffer": lambda m: m.model.rotary_emb.inv_freq.mul_(2),
     "an attribute": lambda m: setattr(attention(m), "scaling", 1.0),
+    "a plain tensor": lambda m: setattr(attention(m), "scaling", torch.tensor(1.0)),
     "the config": lambda m: setattr(m.config, "rms_norm_eps", 0.1),
     "attention's implementation": lambda m: m.set_attn_implementation("eager"),
 }
@@ -128,6 +130,33 @@ def test_storage_serves_only_the_weights_and_dtype_that_wrote_it(model, tmp_path
     optimizer_step(other)
     assert in_a_new_bridge(other) == 0
     assert in_a_new_bridge(model.bfloat16(), atol=0.2) == 0
+
+
+def test_a_store_whose_keys_name_no_weights_opens_once_it_is_migrated(model, tmp_path):
+    # Without a config digest, the keys are those that kvjax 0.1.0 gave the bridge's pages.
+    spec = dataclasses.replace(kvjax.ModelSpec.from_hf(model.config), config_digest="")
+    plan = kvjax.plan(spec, kv_dtype="float32", page_size=4, max_total_tokens=256)
+    views = TorchKVCache.create(plan, device=DEVICE)
+    manager = kvjax.CacheManager(plan, weight_version="v")
+    with (
+        kvjax.Tiers(manager, views, storage=tmp_path, device_pages=TorchPages(views)) as tiers,
+        TransformersBridge(model, views, manager, tiers=tiers) as bridge,
+    ):
+        reused(model, bridge)
+    with make_bridge(model, storage=tmp_path, weight_version="v") as bridge:
+        assert reused(model, bridge, [PROMPT[:9]], max_new_tokens=1) == [0]
+        bridge.tiers.migrate(bridge.views)
+        assert reused(model, bridge) == [20]
+
+
+def test_a_state_that_was_cropped_away_is_not_recomputed_by_other_weights():
+    model = copy.deepcopy(tiny_model("Bamba"))
+    with make_bridge(model) as bridge:
+        generate(model, [PROMPT], cache := bridge.new_cache(), max_new_tokens=1)
+        cache.crop(-9)
+        optimizer_step(model)
+        with pytest.raises(SequenceError, match="whole conversation"):
+            generate(model, [PROMPT], cache)
 
 
 def test_a_change_between_two_bridges_on_one_manager_is_noticed(model):

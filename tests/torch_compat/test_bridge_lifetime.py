@@ -85,6 +85,18 @@ def test_two_bridges_on_one_model_close_in_any_order():
     assert "forward" not in vars(model)
 
 
+@torch.no_grad()
+def test_a_compiled_model_takes_plain_and_bridged_calls():
+    model, ids = tiny_model("Llama"), padded([PROMPT])["input_ids"]
+    compiled = torch.compile(model, backend="eager")
+    with make_bridge(compiled) as bridge:
+        for expected in ([0], [20]):
+            cache = bridge.new_cache()
+            logits = compiled(ids, logits_to_keep=1, **{bridge.keyword: cache}).logits
+            torch.testing.assert_close(logits, compiled(ids).logits[:, -1:])
+            assert cache.num_cached == expected
+
+
 def test_generate_with_use_cache_off_is_right():
     model = tiny_model("Llama")
     with make_bridge(model) as bridge:
@@ -133,3 +145,13 @@ def test_a_dropped_bridge_frees_its_pool_with_its_last_cache(has_tiers, tmp_path
         gc.collect()
     assert pool() is None
     assert [set(vars(module)) for module in model.modules()] == before
+
+
+def test_a_model_that_holds_its_own_bridge_is_freed():
+    model = copy.deepcopy(tiny_model("Llama"))
+    model.bridge = make_bridge(model)
+    assert_right(model, PROMPT, model.bridge.new_cache())
+    pool = weakref.ref(model.bridge.views)
+    del model
+    gc.collect()
+    assert pool() is None

@@ -11,7 +11,13 @@ from transformers import PreTrainedConfig
 
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
 # Attributes of a module that do not bear on its results, and private ones of PEFT that do.
-_IRRELEVANT = {"training", "name_or_path", "hf_device_map", "warnings_issued", "rope_deltas"}
+_IRRELEVANT = {
+    *vars(torch.nn.Module()),
+    "name_or_path",
+    "hf_device_map",
+    "warnings_issued",
+    "rope_deltas",
+}
 _PEFT_SWITCHES = {"_active_adapter", "_disable_adapters"}
 _CHECKSUM_WIDTH = 1021
 """A prime, so that the checksum's rows do not line up with those of a weight."""
@@ -28,9 +34,10 @@ class Snapshot:
         for path, module in self.modules.items():
             if _follows_length(module):
                 continue
-            self.settings.append((path, type(module).__qualname__, _attributes(module)))
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None:
+            attributes = _attributes(module)
+            self.settings.append((path, type(module).__qualname__, plain(attributes)))
+            for name, tensor in {**module._parameters, **module._buffers, **attributes}.items():
+                if isinstance(tensor, Tensor):
                     self.tensors.update(_plain_tensors(f"{path}.{name}", tensor))
 
     def stamp(self) -> list[Any]:
@@ -62,11 +69,11 @@ def plain(value: Any) -> Any:
     """A copy of what a value has of numbers and text. Any other object is reduced to a name."""
     if isinstance(value, _SCALARS):
         return value
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    if isinstance(value, (set, frozenset)):
         return sorted(repr(plain(item)) for item in value)
     return getattr(value, "__qualname__", type(value).__qualname__)
 
@@ -80,16 +87,18 @@ def config_fields(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
+    fields, kind = vars(module).copy(), type(module)
     found = {
-        name: plain(value)
-        for name, value in vars(module).items()
+        name: fields[name]
+        for name in sorted(fields.keys() - _IRRELEVANT)
         if (name[0] != "_" or name in _PEFT_SWITCHES)
-        and name not in _IRRELEVANT
         # A method that was replaced on this module alone is the business of hooks.py.
-        and not (callable(value) and hasattr(type(module), name))
+        and not (callable(fields[name]) and hasattr(kind, name))
     }
-    attention = getattr(vars(module).get("config"), "_attn_implementation", None)
-    return {**found, "forward": plain(type(module).forward), "attention": attention}
+    found["forward"] = kind.forward
+    if isinstance(config := found.get("config"), PreTrainedConfig):
+        found["config"] = config._attn_implementation
+    return found
 
 
 def _follows_length(module: torch.nn.Module) -> bool:

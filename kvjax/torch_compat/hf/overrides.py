@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,13 @@ class Override:
             override = cls(module, name, handler)
         override._users.add(user)
         setattr(module, name, override)
-        return lambda: override._remove(user)
+        ref = weakref.ref(override)  # A finalizer must not keep the module alive.
+
+        def undo() -> None:
+            if (alive := ref()) is not None:
+                alive._remove(user)
+
+        return undo
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._handler(self._module, self.original, args, kwargs)

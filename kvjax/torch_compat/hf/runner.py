@@ -6,6 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from kvjax.errors import ConcurrentUseError, SequenceError, UnsupportedError
 from kvjax.torch_compat.hf import calls, sharing
 from kvjax.torch_compat.hf.caches import PagedCache
@@ -53,6 +55,7 @@ class Runner:
             self._batches[weakref.ref(cache)] = rows
             return cache
 
+    @torch.compiler.disable
     def run(self, cache: PagedCache, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         with self.backing.lock:
             self._check_open()
@@ -138,9 +141,16 @@ class Runner:
                 if is_prompt and not past:
                     self._idle_hooks |= hooks.codes
                 if is_prompt or not (call.lens % plan.page_size).all():
-                    self.backing.store(rows.seqs)
+                    self._store(rows, past)
                 return output
         if obstacle not in self._reported:
             self._reported.add(obstacle)
             _log.warning("A call reuses no KV and leaves none for others, because %s.", obstacle)
         return run(call.private())[0]
+
+    def _store(self, rows: Rows, past: int) -> None:
+        try:
+            self.backing.store(rows.seqs)
+        except BaseException:  # Such as Ctrl-C, while the store is slow.
+            rows.keep_columns(past)
+            raise
