@@ -23,6 +23,7 @@ import numpy as np
 import kvjax
 from benchmarks.engine import LLAMA_8B
 from kvjax.engine import Engine, Sampling, random_model
+from kvjax.manager.manager import books_of
 from kvjax.prefix.eviction import make_room
 from kvjax.tiers import DirectoryStorage
 
@@ -41,9 +42,10 @@ def seconds(work: Callable[[], Any]) -> float:
 
 def evict_device(manager: kvjax.CacheManager) -> None:
     """Leave the device's pages free, in a random order."""
-    for ledger in manager._table.ledgers:
-        make_room(manager._tree, ledger, ledger.capacity)
-        ledger.free.assign(rng.permutation(ledger.free.peek()))
+    tree = books_of(manager).tree
+    for arena in tree.arenas:
+        make_room(tree, arena, arena.free.capacity)
+        arena.free.assign(rng.permutation(arena.free.peek()))
 
 
 def pretend_to_prefill(manager: kvjax.CacheManager, prompt: np.ndarray) -> kvjax.Sequence:
@@ -143,7 +145,7 @@ def folder_rates(plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, fl
     options: dict[str, Any] = {"storage": folder, "prefetch_policy": "wait_complete"}
     with kvjax.Tiers(manager, cache, host_ratio=1, **options) as tiers:
         cache, seq = tiers.warm_up(cache), pretend_to_prefill(manager, prompt)
-        expected = np.asarray(sums(cache, manager._table.held(0, seq._row)))
+        expected = np.asarray(sums(cache, manager.page_table(seq, 0)))
         start = time.perf_counter()
         cache = tiers.flush(cache)
         times = {"write": time.perf_counter() - start}
@@ -153,7 +155,7 @@ def folder_rates(plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, fl
             start, seq = time.perf_counter(), manager.admit(prompt)
             cache = jax.block_until_ready(tiers.sync(cache, wait=True))
             times[name] = time.perf_counter() - start
-            assert np.array_equal(sums(cache, manager._table.held(0, seq._row)), expected)
+            assert np.array_equal(sums(cache, manager.page_table(seq, 0)), expected)
     times["plain_read"] = seconds(lambda: read_files(folder))
     store, keys = DirectoryStorage(folder), [path.stem for path in Path(folder).rglob("*.kv")]
     times["only_lookups"] = seconds(lambda: store.batch_exists(keys))

@@ -59,5 +59,9 @@ class ConcurrentUseError(KVJaxError, RuntimeError):
     """Two threads are inside an object that allows one at a time."""
 
 
+class InterruptedCallError(KVJaxError, RuntimeError):
+    """An earlier call was interrupted half way. `CacheManager.reset` mends the manager."""
+
+
 class LeaseError(KVJaxError, RuntimeError):
     """Memory is used by a framework that has given it up, or is still held when it should be."""

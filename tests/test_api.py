@@ -30,14 +30,21 @@ MADE_BY_KVJAX = {
 }  # fmt: skip
 """Users get these from a function or a `create` method, so their constructors are not public."""
 INTERNAL = {
-    "Batch": "counts draft_slots placement rows state_slots",
-    "Bucket": "has_encoder num_copies num_entries num_moves num_states num_tables owner",
-    "KVCache": "placement",
+    "Batch": "counts draft_slots in_step placement rows stamp state_slots",
+    "Bucket": "has_encoder has_trees num_copies num_entries num_moves num_states num_tables owner",
+    "CacheManager": "free_pages step_log",
+    "Format": "default_top_k describe fields heads is_state shard with_options",
+    "KVCache": "placement record",
     "KVPages": "encode head_width is_latent layout locate pack",
-    "Plan": "num_tables routes",
+    "Plan": "num_tables routes stored_routes",
     "RecurrentState": "tensors",
-    "Retention": "is_local",
-    "StepInputs": "packed unpack",
+    "Retention": "chunk is_encoder is_full is_local is_paged is_state order pages_in_decode scope "
+    "window",
+    "Step": "begun_in_torch is_prepared number plan",
+    "Storage": "takes_dates",
+    "TorchKVCache": "memory",
+    "TorchPages": "record with_record",
+    "StepInputs": "field packed unpack",
     "Pool": "kernels layout",
     "ReqToTokenPool": "kernels",
 }
@@ -62,7 +69,7 @@ def describe_class(name, cls):
     if issubclass(cls, enum.Enum):
         yield from (f"{name}.{member.name} = {member.value}" for member in cls)
     elif cls.__name__ not in MADE_BY_KVJAX:
-        yield name + signature(cls)
+        yield name + ("(text)" if issubclass(cls, str) else signature(cls))
     ours = [base for base in cls.__mro__ if is_ours(base)]
     members = {member for base in ours for member in (*vars(base), *inspect.get_annotations(base))}
     members -= {each for base in ours for each in INTERNAL.get(base.__name__, "").split()}

@@ -1,6 +1,15 @@
 """The free list that every allocator draws on."""
 
+from array import array
+
 import numpy as np
+
+Pages = array
+"""Page ids as int32. A short `array` is sliced and joined several times faster than NumPy's."""
+
+
+def as_pages(ids: np.ndarray) -> Pages:
+    return array("i", ids.astype(np.int32).tobytes())
 
 
 class FreeList:
@@ -10,31 +19,28 @@ class FreeList:
     """
 
     def __init__(self, num_pages: int) -> None:
-        self.capacity = num_pages - 1
-        self._stack = np.empty(self.capacity, np.intp)
-        self._top = 0
-        self.assign(np.arange(1, num_pages))
+        self.capacity = self.num_free = num_pages - 1
+        self._stack = as_pages(np.arange(1, num_pages, dtype=np.int32))
 
-    def __len__(self) -> int:
-        return self.capacity - self._top
-
-    def take(self, count: int) -> np.ndarray:
+    def take(self, count: int) -> Pages:
         """Remove and return the first `count` pages."""
-        assert 0 <= count <= self.capacity - self._top
-        start, self._top = self._top, self._top + count
-        return self._stack[start : self._top].copy()
+        top = self.capacity - self.num_free
+        self.num_free -= count
+        assert self.num_free >= 0
+        return self._stack[top : top + count]
 
-    def give(self, pages: np.ndarray) -> None:
+    def give(self, pages: Pages) -> None:
         """Put `pages` in front, in their order."""
-        assert len(pages) <= self._top
-        end, self._top = self._top, self._top - len(pages)
-        self._stack[self._top : end] = pages
+        top, count = self.capacity - self.num_free, len(pages)
+        assert count <= top
+        self._stack[top - count : top] = pages
+        self.num_free += count
 
     def peek(self) -> np.ndarray:
         """A copy of the free pages, in the order in which they would be taken."""
-        return self._stack[self._top :].copy()
+        return np.array(self._stack[self.capacity - self.num_free :], np.intp)
 
     def assign(self, pages: np.ndarray) -> None:
         """Make `pages` the whole list."""
-        self._top = self.capacity
-        self.give(pages)
+        self.num_free = 0
+        self.give(as_pages(pages))

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvjax.allocators.free_list import FreeList
+from kvjax.allocators.free_list import FreeList, as_pages
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.limits import MAX_INDEX, MAX_PAGE_SIZE, check_int
 
@@ -79,11 +79,11 @@ class PagedTokenToKVPoolAllocator:
 
     def available_size(self) -> int:
         """Free slots."""
-        return (len(self._free) + len(self._released)) * self.page_size
+        return (self._free.num_free + self._released.num_free) * self.page_size
 
     def alloc(self, need_size: int) -> np.ndarray | None:
         """Every slot of `need_size / page_size` pages."""
-        return self.alloc_extend([0], [self._check_whole_pages(need_size)], [-1])
+        return self.alloc_extend([0], [check_whole_pages(self, need_size)], [-1])
 
     def alloc_extend(
         self,
@@ -97,8 +97,8 @@ class PagedTokenToKVPoolAllocator:
         `last_loc` is the slot of the prefix's last token, or -1 for an empty prefix. A sequence
         fills that page first. `extend_num_tokens`, if given, must be the number of new tokens.
         """
-        extension = self._check_extension(prefix_lens, seq_lens, last_loc, extend_num_tokens)
-        return self._extend(extension) if self._fits(extension) else None
+        extension = check_extension(self, prefix_lens, seq_lens, last_loc, extend_num_tokens)
+        return take_slots(self, extension) if has_room_for(self, extension) else None
 
     def alloc_decode(self, seq_lens: ArrayLike, last_loc: ArrayLike) -> np.ndarray | None:
         """One slot for each sequence. `seq_lens` include the new token."""
@@ -107,7 +107,7 @@ class PagedTokenToKVPoolAllocator:
 
     def free(self, free_index: ArrayLike) -> None:
         """Free every page that these slots touch."""
-        slots = self._check_held(free_index, "free_index")
+        slots = check_held(self, free_index, "free_index")
         if self._group is None:
             self._give_back(slots)
         else:
@@ -127,7 +127,7 @@ class PagedTokenToKVPoolAllocator:
 
     def merge_and_sort_free(self) -> None:
         self._free.assign(np.sort(np.concatenate([self.free_pages, self.release_pages])))
-        self._released.take(len(self._released))
+        self._released.take(self._released.num_free)
 
     def backup_state(self) -> object:
         """A snapshot for `restore_state`."""
@@ -148,79 +148,10 @@ class PagedTokenToKVPoolAllocator:
         """Free everything."""
         self.restore_state(_State(self, np.arange(1, self._end), np.arange(0), None))
 
-    def _check_whole_pages(self, need_size: int) -> int:
-        need_size = check_int("need_size", need_size, 0, MAX_INDEX)
-        if need_size % self.page_size:
-            raise InvalidArgumentError(
-                f"alloc hands out whole pages of {self.page_size}, and {need_size} slots are not. "
-                "Round up, or use alloc_extend."
-            )
-        return need_size
-
-    def _check_held(self, values: ArrayLike, name: str) -> np.ndarray:
-        """Return distinct slots of allocated pages, or raise."""
-        slots = bounded_ints(values, name, 0, self._end * self.page_size - 1)
-        wrong = slots[~self._in_use[slots // self.page_size]].tolist()
-        if self._group and not wrong:
-            wrong = list(self._group.intersection(slots.tolist()))
-        if wrong:
-            why = "in the reserved page 0" if wrong[0] < self.page_size else "already free"
-            raise InvalidArgumentError(f"Slot {wrong[0]} in {name} is {why}.")
-        ordered = np.sort(slots)
-        repeats = ordered[1:][ordered[1:] == ordered[:-1]]
-        if repeats.size:
-            raise InvalidArgumentError(f"Slot {repeats[0]} is in {name} twice.")
-        return slots
-
-    def _check_extension(
-        self, prefix_lens: ArrayLike, seq_lens: ArrayLike, last_loc: ArrayLike, total: int | None
-    ) -> Extension:
-        page_size = self.page_size
-        starts = bounded_ints(prefix_lens, "prefix_lens", 0, MAX_INDEX)
-        ends = bounded_ints(seq_lens, "seq_lens", 0, MAX_INDEX)
-        last = bounded_ints(last_loc, "last_loc", -1, self._end * page_size - 1)
-        if not len(starts) == len(ends) == len(last):
-            raise InvalidArgumentError(
-                f"Each sequence needs its lengths and a last_loc; got {len(starts)} prefix_lens, "
-                f"{len(ends)} seq_lens and {len(last)} last_loc."
-            )
-        wrong = np.flatnonzero((ends < starts) | ((last + 1 - starts) % page_size != 0))
-        if wrong.size:
-            i = wrong[0]
-            raise InvalidArgumentError(
-                f"Sequence {i} cannot grow from {starts[i]} tokens, the last in slot {last[i]}, to "
-                f"{ends[i]}: it may not shrink, and a slot's offset in its page must be its "
-                "position's."
-            )
-        if total is not None and total != (ends - starts).sum():
-            raise InvalidArgumentError(
-                f"extend_num_tokens is {total}, but the lengths add {(ends - starts).sum()} tokens."
-            )
-        open_ends = last[(starts % page_size != 0) & (ends > starts)]
-        self._check_held(open_ends - open_ends % page_size, "the open pages of last_loc")
-        return Extension(starts, ends, last, -starts // page_size - -ends // page_size)
-
-    def _fits(self, extension: Extension) -> bool:
-        return int(extension.num_pages.sum()) * self.page_size <= self.available_size()
-
-    def _extend(self, extension: Extension) -> np.ndarray:
-        page_size, starts, counts = self.page_size, extension.prefix_lens, extension.num_pages
-        if counts.sum() > len(self._free):
-            self.merge_and_sort_free()
-        new_pages = self._free.take(int(counts.sum()))
-        self._in_use[new_pages] = True
-        # Lay out each sequence's last page and then its new ones, and walk along those.
-        firsts = np.cumsum(counts) - counts
-        pages = np.insert(new_pages, firsts, extension.last_loc // page_size)
-        origins = (firsts + np.arange(len(counts))) * page_size + (starts - 1) % page_size + 1
-        lens = extension.seq_lens - starts
-        places = np.arange(lens.sum()) + np.repeat(origins - (np.cumsum(lens) - lens), lens)
-        return (pages[places // page_size] * page_size + places % page_size).astype(np.int32)
-
     def _give_back(self, slots: np.ndarray) -> None:
         pages = np.unique(slots // self.page_size)
         self._in_use[pages] = False
-        (self._released if self.need_sort else self._free).give(pages)
+        (self._released if self.need_sort else self._free).give(as_pages(pages))
 
 
 class TokenToKVPoolAllocator(PagedTokenToKVPoolAllocator):
@@ -228,3 +159,84 @@ class TokenToKVPoolAllocator(PagedTokenToKVPoolAllocator):
 
     def __init__(self, size: int, *, need_sort: bool = False) -> None:
         super().__init__(size, 1, need_sort=need_sort)
+
+
+# The parts of an allocation, for the allocators and the cache that are built on this one.
+
+
+def check_whole_pages(allocator: PagedTokenToKVPoolAllocator, need_size: int) -> int:
+    need_size = check_int("need_size", need_size, 0, MAX_INDEX)
+    if need_size % allocator.page_size:
+        raise InvalidArgumentError(
+            f"alloc hands out whole pages of {allocator.page_size}, and {need_size} slots are not. "
+            "Round up, or use alloc_extend."
+        )
+    return need_size
+
+
+def check_held(allocator: PagedTokenToKVPoolAllocator, values: ArrayLike, name: str) -> np.ndarray:
+    """Return distinct slots of allocated pages, or raise."""
+    slots = bounded_ints(values, name, 0, allocator._end * allocator.page_size - 1)
+    wrong = slots[~allocator._in_use[slots // allocator.page_size]].tolist()
+    if allocator._group and not wrong:
+        wrong = list(allocator._group.intersection(slots.tolist()))
+    if wrong:
+        why = "in the reserved page 0" if wrong[0] < allocator.page_size else "already free"
+        raise InvalidArgumentError(f"Slot {wrong[0]} in {name} is {why}.")
+    ordered = np.sort(slots)
+    repeats = ordered[1:][ordered[1:] == ordered[:-1]]
+    if repeats.size:
+        raise InvalidArgumentError(f"Slot {repeats[0]} is in {name} twice.")
+    return slots
+
+
+def check_extension(
+    allocator: PagedTokenToKVPoolAllocator,
+    prefix_lens: ArrayLike,
+    seq_lens: ArrayLike,
+    last_loc: ArrayLike,
+    total: int | None,
+) -> Extension:
+    page_size = allocator.page_size
+    starts = bounded_ints(prefix_lens, "prefix_lens", 0, MAX_INDEX)
+    ends = bounded_ints(seq_lens, "seq_lens", 0, MAX_INDEX)
+    last = bounded_ints(last_loc, "last_loc", -1, allocator._end * page_size - 1)
+    if not len(starts) == len(ends) == len(last):
+        raise InvalidArgumentError(
+            f"Each sequence needs its lengths and a last_loc; got {len(starts)} prefix_lens, "
+            f"{len(ends)} seq_lens and {len(last)} last_loc."
+        )
+    wrong = np.flatnonzero((ends < starts) | ((last + 1 - starts) % page_size != 0))
+    if wrong.size:
+        i = wrong[0]
+        raise InvalidArgumentError(
+            f"Sequence {i} cannot grow from {starts[i]} tokens, the last in slot {last[i]}, to "
+            f"{ends[i]}: it may not shrink, and a slot's offset in its page must be its "
+            "position's."
+        )
+    if total is not None and total != (ends - starts).sum():
+        raise InvalidArgumentError(
+            f"extend_num_tokens is {total}, but the lengths add {(ends - starts).sum()} tokens."
+        )
+    open_ends = last[(starts % page_size != 0) & (ends > starts)]
+    check_held(allocator, open_ends - open_ends % page_size, "the open pages of last_loc")
+    return Extension(starts, ends, last, -starts // page_size - -ends // page_size)
+
+
+def has_room_for(allocator: PagedTokenToKVPoolAllocator, extension: Extension) -> bool:
+    return int(extension.num_pages.sum()) * allocator.page_size <= allocator.available_size()
+
+
+def take_slots(allocator: PagedTokenToKVPoolAllocator, extension: Extension) -> np.ndarray:
+    page_size, starts, counts = allocator.page_size, extension.prefix_lens, extension.num_pages
+    if counts.sum() > allocator._free.num_free:
+        allocator.merge_and_sort_free()
+    new_pages = np.array(allocator._free.take(int(counts.sum())), np.intp)
+    allocator._in_use[new_pages] = True
+    # Lay out each sequence's last page and then its new ones, and walk along those.
+    firsts = np.cumsum(counts) - counts
+    pages = np.insert(new_pages, firsts, extension.last_loc // page_size)
+    origins = (firsts + np.arange(len(counts))) * page_size + (starts - 1) % page_size + 1
+    lens = extension.seq_lens - starts
+    places = np.arange(lens.sum()) + np.repeat(origins - (np.cumsum(lens) - lens), lens)
+    return (pages[places // page_size] * page_size + places % page_size).astype(np.int32)

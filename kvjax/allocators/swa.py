@@ -5,7 +5,15 @@ import dataclasses
 import numpy as np
 from numpy.typing import ArrayLike
 
-from kvjax.allocators.slots import PagedTokenToKVPoolAllocator, bounded_ints
+from kvjax.allocators.slots import (
+    PagedTokenToKVPoolAllocator,
+    bounded_ints,
+    check_extension,
+    check_held,
+    check_whole_pages,
+    has_room_for,
+    take_slots,
+)
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.limits import MAX_INDEX
 
@@ -63,7 +71,7 @@ class SWATokenToKVPoolAllocator:
         return self._window.available_size()
 
     def alloc(self, need_size: int) -> np.ndarray | None:
-        return self.alloc_extend([0], [self._full._check_whole_pages(need_size)], [-1])
+        return self.alloc_extend([0], [check_whole_pages(self._full, need_size)], [-1])
 
     def alloc_extend(
         self,
@@ -72,7 +80,7 @@ class SWATokenToKVPoolAllocator:
         last_loc: ArrayLike,
         extend_num_tokens: int | None = None,
     ) -> np.ndarray | None:
-        full = self._full._check_extension(prefix_lens, seq_lens, last_loc, extend_num_tokens)
+        full = check_extension(self._full, prefix_lens, seq_lens, last_loc, extend_num_tokens)
         window = dataclasses.replace(full, last_loc=self._mapping[full.last_loc].astype(np.int64))
         continues = (full.prefix_lens % self.page_size != 0) & (full.seq_lens > full.prefix_lens)
         lost = full.last_loc[continues & (window.last_loc == 0)]
@@ -81,10 +89,10 @@ class SWATokenToKVPoolAllocator:
                 f"Slot {lost[0]} in last_loc has no window slot, so its page cannot be continued. "
                 "Call free_swa only on pages that have left the window."
             )
-        if not (self._full._fits(full) and self._window._fits(window)):
+        if not (has_room_for(self._full, full) and has_room_for(self._window, window)):
             return None
-        slots = self._full._extend(full)
-        self._mapping[slots] = self._window._extend(window)
+        slots = take_slots(self._full, full)
+        self._mapping[slots] = take_slots(self._window, window)
         return slots
 
     def alloc_decode(self, seq_lens: ArrayLike, last_loc: ArrayLike) -> np.ndarray | None:
@@ -92,13 +100,13 @@ class SWATokenToKVPoolAllocator:
         return self.alloc_extend(lens - 1, lens, last_loc)
 
     def free(self, free_index: ArrayLike) -> None:
-        slots = self._full._check_held(free_index, "free_index")
+        slots = check_held(self._full, free_index, "free_index")
         self._unmap(slots)
         self._full.free(slots)
 
     def free_swa(self, free_index: ArrayLike) -> None:
         """Free the window side of the pages that these full slots touch, if they have one."""
-        self._unmap(self._full._check_held(free_index, "free_index"))
+        self._unmap(check_held(self._full, free_index, "free_index"))
 
     def free_group_begin(self) -> None:
         self._full.free_group_begin()

@@ -8,8 +8,8 @@ import numpy as np
 
 from kvjax.cli.traces import TraceRequest
 from kvjax.manager import CacheManager
-from kvjax.manager.tiering import Policies, Tiering
 from kvjax.planning import ModelSpec, plan
+from kvjax.tiers.placement.tiering import Policies, Tiering
 
 _OUTPUT_TOKEN = 2**31 - 1
 

@@ -9,9 +9,9 @@ from kvjax.manager.metadata import (
     pad_query_start_loc,
     split_page_table,
 )
-from kvjax.manager.sequences import Sequence
+from kvjax.manager.sequence import Sequence
 from kvjax.manager.stats import GroupStats, Stats
-from kvjax.manager.steps import Step, stack_inputs
+from kvjax.manager.step import Step, stack_inputs
 
 __all__ = [
     "CacheManager",

@@ -2,20 +2,31 @@
 
 from collections.abc import Iterable
 
+import numpy as np
+
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager import lookahead
-from kvjax.manager.sequences import Identity
 from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.planning.plans import Plan
-from kvjax.prefix.identity import Content, EncoderInput, Label, check_content, namespace, page_marks
+from kvjax.prefix.identity import (
+    Content,
+    EncoderInput,
+    Identity,
+    Label,
+    check_content,
+    namespace,
+    page_marks,
+)
+from kvjax.prefix.tree import Tree
 
 _PLAIN = Identity(namespace(None, None, None), (), {}, 0, 0)
 
 
 class Admission:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._has_encoder = any(group.retention.kind == "encoder" for group in plan.groups)
+    """`lag` is that of `Sharing`: it decides how many window pages a sequence keeps."""
+
+    def __init__(self, plan: Plan, tree: Tree, lag: int) -> None:
+        self.plan, self.tree, self.lag = plan, tree, lag
         self._longest_accepted, self._is_causal = 0, plan.causal
 
     def identity(
@@ -27,9 +38,9 @@ class Admission:
         encoder: EncoderInput | None,
         priority: int,
     ) -> Identity:
-        if self._has_encoder and encoder is None:
+        if self.tree.encoders and encoder is None:
             raise InvalidArgumentError("This model attends to an encoder: pass encoder=.")
-        if encoder is not None and not self._has_encoder:
+        if encoder is not None and not self.tree.encoders:
             raise InvalidArgumentError("This model has no cross attention, so it takes no encoder.")
         is_plain = salt is adapter is encoder is None and type(priority) is int and priority == 0
         if is_plain and type(content) is tuple and not content and self._is_causal:
@@ -57,7 +68,7 @@ class Admission:
         checked = check_content(content, start, end)
         if not checked:
             return identity
-        new = marked(self.plan, identity, [*identity.content, *checked])
+        new = _marked(self.plan, identity, [*identity.content, *checked])
         if new.spans[: len(identity.spans)] != identity.spans:
             raise InvalidArgumentError(
                 f"The image at token {start} touches the one before it, so the two attend to each "
@@ -66,32 +77,61 @@ class Admission:
         lookahead.check_fits(new.spans, self.plan.max_step_tokens)
         return new
 
-    def check_length(self, num_tokens: int, encoder_len: int) -> None:
-        """Refuse a prompt that could not run even with the pool to itself."""
-        if 0 < num_tokens <= self._longest_accepted and not encoder_len:
+    def check_prompt(self, num_tokens: int) -> None:
+        """What `check_length` can say without knowing more of the request."""
+        self.check_length(num_tokens, _PLAIN)
+        if not self._is_causal:
+            self.check_length(num_tokens, self.with_prompt(_PLAIN, num_tokens))
+
+    def check_length(self, num_tokens: int, identity: Identity) -> None:
+        """Refuse a prompt that could not finish even with the pool to itself."""
+        if 0 < num_tokens <= self._longest_accepted and not (
+            identity.encoder_len or identity.spans
+        ):
             return
-        plan = self.plan
+        plan, size = self.plan, self.plan.page_size
         if not num_tokens:
             raise InvalidArgumentError("The prompt is empty: it needs at least one token.")
         if num_tokens > plan.context_len:
             raise InvalidArgumentError(
                 f"A prompt of {num_tokens} tokens exceeds context_len={plan.context_len}."
             )
-        needed = [0] * len(plan.arenas)
-        for group in plan.groups:
-            kind, span = group.retention.kind, group.retention.num_tokens
-            length = encoder_len if kind == "encoder" else min(num_tokens, span or num_tokens)
-            needed[group.arena] += 1 if kind == "state" else -(-length // plan.page_size)
-        for arena, count in zip(plan.arenas, needed, strict=True):
-            if count >= arena.num_pages:
+        # Steps of one token need the fewest pages, and of those the ones that start a page most.
+        # A span cannot be split, so it is a step too.
+        firsts, spans = np.arange(0, num_tokens, size), np.array(identity.spans, int).reshape(-1, 2)
+        starts, ends = np.append(firsts, spans[:, 0]), np.append(firsts + 1, spans[:, 1])
+        kept = np.maximum(starts - self.lag, 0) // size
+        for arena in self.tree.arenas:
+            needed = sum(
+                rule.width * rule.columns_in_step(kept, ends, identity.encoder_len)
+                for rule in self.tree.rules
+                if rule.arena is arena
+            )
+            if (most := int(np.max(needed))) > arena.free.capacity:
                 raise InvalidArgumentError(
-                    f"A prompt of {num_tokens} tokens needs {count} pages of {arena.name!r}, and "
-                    f"the whole pool has {arena.num_pages - 1}. Shorten it or plan more memory."
+                    f"A prompt of {num_tokens} tokens needs {most} pages of {arena.name!r}, and "
+                    f"the whole pool has {arena.free.capacity}. Shorten it or plan more memory."
                 )
         self._longest_accepted = max(self._longest_accepted, num_tokens)
 
 
-def marked(plan: Plan, identity: Identity, content: list[Content]) -> Identity:
+def truncated(plan: Plan, identity: Identity, num_tokens: int) -> Identity:
+    """The identity of a sequence's first `num_tokens`."""
+    content = [item for item in identity.content if item.start < num_tokens]
+    if plan.bidirectional_images:
+        content = lookahead.cut_images(content, num_tokens)
+    return with_shorter_prompt(plan, _marked(plan, identity, content), num_tokens)
+
+
+def with_shorter_prompt(plan: Plan, identity: Identity, num_tokens: int) -> Identity:
+    """If the prompt attends both ways, let it end at `num_tokens` at the latest."""
+    if plan.causal:
+        return identity
+    return identity._replace(spans=((0, min(identity.spans[0][1], num_tokens)),))
+
+
+def _marked(plan: Plan, identity: Identity, content: list[Content]) -> Identity:
+    """The identity with this content in place of its own."""
     images = []
     if plan.bidirectional_images and plan.causal:
         # A span's first page depends on all of its images, so it is marked with them all.

@@ -1,159 +1,141 @@
-"""Recounts every page from its owners, and compares that with the books."""
+"""Finds every page's owner anew, and compares that with the counts."""
 
-from collections.abc import Iterable, Iterator
+import collections
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from kvjax.allocators.ledger import PageLedger
+from kvjax.allocators.free_list import Pages
 from kvjax.errors import AuditError
-from kvjax.manager.sequences import Sequence, SequenceTable
-from kvjax.manager.sharing import Sharing
-from kvjax.manager.steps import Step
-from kvjax.prefix.host import HostIndex
+from kvjax.manager.sequence import SequenceState
+from kvjax.manager.work import Work
 from kvjax.prefix.nodes import Node
-from kvjax.prefix.radix import RadixTree
+from kvjax.prefix.rules.base import Arena, Rule
+from kvjax.prefix.tree import Tree
 
 
 class Claim(NamedTuple):
     owner: object
-    ledger: PageLedger
-    pages: np.ndarray
+    rule: Rule
+    pages: Pages
 
 
-def audit(
-    table: SequenceTable, tree: RadixTree, steps: Iterable[Step], sharing: Sharing | None = None
-) -> None:
-    nodes = list(tree.nodes())
-    held = list(_holds(table, steps))
-    for seq, incoming in sharing.incoming.items() if sharing else ():
-        held += (Claim(seq, *each) for each in zip(table.ledgers, incoming.pages, strict=True))
-    cached = [
-        Claim(node, track.ledger, pages)
-        for node in nodes
-        for track, pages in zip(tree.tracks, node.pages, strict=True)
-    ]
-    for ledger in dict.fromkeys(track.ledger for track in tree.tracks):
-        check_ledger(ledger, held, cached)
-    _check_tree(tree, nodes, table)
-    for seq in table.running():
-        _check_sequence(table, tree, seq)
-    if sharing and sharing.tiers is not None:
-        sharing.tiers.audit()
-
-
-def audit_host(index: HostIndex, holdings: Iterable[tuple[str, int, np.ndarray]]) -> None:
-    """`holdings` gives the owner, track and host pages of each transfer."""
-    nodes = list(index.cold.nodes())
-    held = [Claim(owner, index.ledgers[t], pages) for owner, t, pages in holdings]
-    cached = [
-        Claim(node, ledger, pages[pages > 0])
-        for node in nodes
-        for ledger, pages in zip(index.ledgers, node.host.pages, strict=True)
-    ]
-    for ledger, queue in index.queues.items():
-        check_ledger(ledger, held, cached)
-        owners = {node for node in nodes if index.has_pages(node, ledger)}
-        is_right = len(queue) == len(owners) and all(node in queue for node in owners)
-        _require(is_right, f"The eviction queue of {ledger.name!r} has other nodes than it should")
+def audit(tree: Tree, seqs: list[SequenceState], works: list[Work]) -> None:
+    locks = collections.Counter(node for seq in seqs for node in seq.holdings.locked.ancestry())
+    nodes = [*tree.nodes(), *(node for node in locks if node.is_private)]
+    claims = list(_claims(tree, nodes, seqs, works))
+    for arena in tree.arenas:
+        _check_owners(arena, [claim for claim in claims if claim.rule.arena is arena])
+    for rule in tree.rules:
+        taken = sum(len(claim.pages) for claim in claims if claim.rule is rule)
+        idle = sum(len(n.pages[rule.index]) - rule.num_pinned(n) * rule.width for n in nodes)
+        name = tree.groups[rule.groups.start].name
+        require(
+            (rule.num_taken, tree.num_evictable(rule)) == (taken, idle), f"{name!r} miscounts pages"
+        )
+    require(set(locks) <= set(nodes), "A sequence has locked a node outside the tree")
+    num_nodes = sum(node.on_device and not node.is_private for node in nodes)
+    require(tree.num_nodes == num_nodes, "The tree miscounts its nodes")
     for node in nodes:
-        record = node.host
-        if record.is_cold and record.is_empty():
-            raise AuditError(f"{node} has left the device and holds nothing.")
-        for edge, child in record.cold.items():
-            if edge in node.children or (child.parent, child.start) != (node, node.end):
-                raise AuditError(f"{child} does not follow its parent.")
+        _check_node(tree, node, locks[node])
+    _check_pins(tree, seqs)
+    for seq in seqs:
+        _check_sequence(tree, seq)
 
 
-def check_ledger(ledger: PageLedger, held: list[Claim], cached: list[Claim]) -> None:
-    free = [Claim("the free list", ledger, ledger.free.peek())]
-    holders, caches, frees = (_count(ledger, claims) for claims in (held, cached, free))
-    uses = (holders > 0) | (caches > 0)
-    lost = ~uses & (frees == 0)
-    lost[0] = False
-    problems = {
-        "is lost": lost,
-        "is doubly owned": (frees + uses > 1) | (caches > 1),
-        "has other holders than the ledger counts": holders != ledger.holders,
-        "is not cached as the ledger says": (caches > 0) != ledger.cached,
+def _claims(
+    tree: Tree, nodes: list[Node], seqs: list[SequenceState], works: list[Work]
+) -> Iterator[Claim]:
+    for rule in tree.rules:
+        for seq in seqs:
+            holdings = seq.holdings
+            yield Claim(seq, rule, rule.owned(holdings.by_rule[rule.index], holdings.locked))
+            if seq.incoming is not None:
+                yield Claim(seq, rule, seq.incoming.pages[rule.index])
+        for work in works:
+            yield Claim(f"step {work.number}", rule, work.fresh_pages(rule.index))
+        for node in nodes:
+            yield Claim(node, rule, node.pages[rule.index])
+
+
+def _check_owners(arena: Arena, claims: list[Claim]) -> None:
+    owners = [(str(claim.owner), np.array(claim.pages)) for claim in claims if claim.pages]
+    owners.append(("the free list", arena.free.peek()))
+    pages, capacity = np.concatenate([own for _, own in owners]), arena.free.capacity
+    if len(outside := pages[(pages < 1) | (pages > capacity)]):
+        page, problem = int(outside[0]), f"is outside 1..{capacity}"
+    else:
+        counts = np.bincount(pages, minlength=capacity + 1)[1:]
+        if (counts == 1).all():
+            return
+        page = 1 + int((counts != 1).argmax())
+        problem = "is doubly owned" if counts[page - 1] else "is lost"
+    names = ", ".join(name for name, own in owners if page in own) or "none"
+    raise AuditError(f"Page {page} of {arena.name!r} {problem}. Owners: {names}.")
+
+
+def _check_node(tree: Tree, node: Node, locks: int) -> None:
+    length = node.end - node.start
+    is_idle_leaf = node.on_device and not node.num_device_children and not node.locks
+    checks = {
+        "has a wrong lock count": node.locks == locks,
+        "does not follow its parent": node.start == (node.parent.end if node.parent else 0),
+        "has a key of another length": node.is_private or len(node.key) == length * tree.page_bytes,
+        "miscounts its children": (
+            node.num_device_children == sum(child.on_device for child in node.children.values())
+        ),
+        "has the wrong number of full-attention pages": all(
+            len(node.pages[rule.index]) == length * rule.width * node.on_device
+            for rule in tree.full
+        ),
+        "is an empty leaf": not is_idle_leaf or any(node.pages),
+        "has left the device with pages, or for nothing": node.on_device
+        or (node.is_needed_by_host(node.start) and not any(node.pages)),
+        "is queued wrongly as a leaf": (node in tree.leaves) == (is_idle_leaf and bool(tree.full)),
+        "is queued wrongly for its windows or states": all(
+            ((node, rule.index) in rule.arena.queue)
+            == (len(node.pages[rule.index]) > rule.num_pinned(node) * rule.width)
+            for rule in tree.partial
+        ),
     }
-    for problem, wrong in problems.items():
-        if wrong.any():
-            page = int(wrong.argmax())
-            owners = [
-                str(claim.owner)
-                for claim in (*held, *cached, *free)
-                if claim.ledger is ledger and page in claim.pages
-            ]
-            raise AuditError(
-                f"Page {page} of {ledger.name!r} {problem}. Owners: {', '.join(owners) or 'none'}."
-            )
-    _require(ledger.num_held == np.count_nonzero(holders), f"{ledger.name!r} miscounts held pages")
+    for problem, holds in checks.items():
+        if not holds:
+            raise AuditError(f"{node} {problem}.")
 
 
-def _holds(table: SequenceTable, steps: Iterable[Step]) -> Iterator[Claim]:
-    for seq in table.running():
-        for t, ledger in enumerate(table.ledgers):
-            yield Claim(seq, ledger, table.held(t, seq._row))
-        for t, slot in seq._checkpoint.slots.items() if seq._checkpoint else ():
-            yield Claim(seq, table.ledgers[t], np.array([slot]))
-    for step in steps:
-        for t, pages in step._reservation.holdings():
-            yield Claim(step, table.ledgers[t], pages)
+def _check_pins(tree: Tree, seqs: list[SequenceState]) -> None:
+    for rule in tree.partial:
+        pins = collections.defaultdict(list)
+        for seq in seqs:
+            held = seq.holdings.by_rule[rule.index]
+            if held.lender is not None:
+                pins[held.lender].append(rule.first_cached(held.lender))
+            for node in seq.holdings.locked.ancestry() if rule.retention.is_local else ():
+                if (first := max(held.first, node.start)) < node.end:
+                    pins[node].append(first)
+        name = tree.groups[rule.groups.start].name
+        found = {node: sorted(columns) for node, columns in pins.items()}
+        require(found == rule.pins, f"{name!r} has other pins than its sequences account for")
 
 
-def _count(ledger: PageLedger, claims: list[Claim]) -> np.ndarray:
-    mine = [claim for claim in claims if claim.ledger is ledger and len(claim.pages)]
-    pages = np.concatenate([np.empty(0, np.intp), *(claim.pages for claim in mine)])
-    if len(pages) and not 1 <= pages.min() <= pages.max() <= ledger.capacity:
-        owner = next(c.owner for c in mine if c.pages.min() < 1 or c.pages.max() > ledger.capacity)
-        raise AuditError(f"{owner} has a page of {ledger.name!r} outside 1..{ledger.capacity}.")
-    return np.bincount(pages, minlength=ledger.capacity + 1)
+def _check_sequence(tree: Tree, seq: SequenceState) -> None:
+    holdings, problem = seq.holdings, None
+    for rule in tree.paged:
+        held, node = holdings.by_rule[rule.index], holdings.locked
+        if held.first + len(held.pages) // rule.width != seq.num_columns():
+            problem = "lacks its last page, or has too many"
+        elif held.first > rule.columns_at(seq.computed, 0).start:
+            problem = "lacks a page of its window"
+        elif held.pages[: rule.offset(held, node.end)] != rule.gather(node, held.first):
+            problem = "does not have the pages of its shared prefix"
+    for state in tree.states:
+        if bool(holdings.by_rule[state.index].pages) != bool(seq.computed):
+            problem = "lacks its state"
+    if problem is not None:
+        raise AuditError(f"{seq} {problem}.")
 
 
-def _check_tree(tree: RadixTree, nodes: list[Node], table: SequenceTable) -> None:
-    pins = dict.fromkeys(nodes, 0)
-    for seq in table.running():
-        if seq._anchor is not None:
-            _require(seq._anchor in pins, f"{seq} is anchored outside the tree")
-            pins[seq._anchor] += 1
-    _require(tree.num_nodes == len(nodes), "The tree miscounts its nodes")
-    for t, track in enumerate(tree.tracks):
-        count = sum(len(node.pages[t]) for node in nodes)
-        _require(tree.num_cached[t] == count, f"The tree miscounts the pages of {track.name!r}")
-    for node in nodes:
-        length, is_idle = node.end - node.start, not node.children and not node.pins
-        checks = {
-            "has a wrong pin count": node.pins == pins[node],
-            "does not follow its parent": node.start == (node.parent.end if node.parent else 0),
-            "has a key of another length": len(node.key) == length * tree.page_bytes,
-            "lacks full-attention pages": all(len(node.pages[t]) == length for t in tree.full),
-            "is an empty leaf": not is_idle or any(map(len, node.pages)),
-            "is queued wrongly as a leaf": (node in tree.leaves) == (is_idle and bool(tree.full)),
-            "is queued wrongly for its windows or states": all(
-                (node in lane.queue) == tree.has_pages(node, lane) for lane in tree.lanes
-            ),
-        }
-        for problem, holds in checks.items():
-            if not holds:
-                raise AuditError(f"{node} {problem}.")
-
-
-def _check_sequence(table: SequenceTable, tree: RadixTree, seq: Sequence) -> None:
-    row, anchor = seq._row, seq._anchor
-    computed = int(table.computed[row])
-    _require(table.reserved[row] * table.page_size >= computed, f"{seq} lacks its last page")
-    for t in table.sliding:
-        needed = tree.tracks[t].retention.first_needed(computed) // table.page_size
-        _require(table.first[t][row] <= needed, f"{seq} lacks a page of its window")
-    for t in table.stateful:
-        _require(bool(table.state[t][row]) == bool(computed), f"{seq} lacks its state")
-    for t in tree.full if anchor is not None else ():
-        assert anchor is not None
-        same = np.array_equal(table.pages[t][row, : anchor.end], tree.gather(anchor, t, 0))
-        _require(same, f"{seq} does not hold the pages of its shared prefix")
-
-
-def _require(holds: object, problem: str) -> None:
+def require(holds: object, problem: str) -> None:
     if not holds:
         raise AuditError(f"{problem}.")

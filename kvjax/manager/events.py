@@ -6,13 +6,12 @@ from typing import Literal
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.manager.guard import Guard, exclusive
-from kvjax.manager.manager import CacheManager
+from kvjax.manager.guard import Guarded, exclusive
+from kvjax.manager.manager import CacheManager, books_of
 from kvjax.planning.limits import check_int
 from kvjax.prefix.hashes import node_digests
-from kvjax.prefix.host import HostWatcher
-from kvjax.prefix.nodes import Node
-from kvjax.prefix.radix import RadixTree
+from kvjax.prefix.nodes import Node, TreeListener
+from kvjax.prefix.tree import Tree
 
 Tier = Literal["device", "host"]
 
@@ -31,7 +30,7 @@ class PageEvent:
     """For `stored`: the pages' ids."""
 
 
-class PageEvents:
+class PageEvents(Guarded):
     """Collects a manager's events until they are drained. Without one, nothing is hashed.
 
     They follow the full-attention pages. A window or state that a hit also needs may be gone.
@@ -41,14 +40,12 @@ class PageEvents:
             `drain` describes the whole cache anew, as the first one does.
     """
 
-    _guard: Guard
-    _recorder: "_Recorder"
-
     def __init__(self, manager: CacheManager, *, max_pages: int = 1 << 18) -> None:
         if not isinstance(manager, CacheManager):
             raise InvalidArgumentError(f"Expected a CacheManager, not {type(manager).__name__}.")
-        self._guard = manager._guard
-        self._recorder = _Recorder(manager, check_int("max_pages", max_pages, 1))
+        books = books_of(manager)
+        super().__init__(books.guard)
+        self._recorder = _Recorder(books.tree, check_int("max_pages", max_pages, 1))
 
     @exclusive
     def drain(self) -> list[PageEvent]:
@@ -61,66 +58,51 @@ class PageEvents:
         self._recorder.close()
 
 
-class _Recorder(HostWatcher):
-    def __init__(self, manager: CacheManager, max_pages: int) -> None:
-        self._tree: RadixTree = manager._tree
-        self._max_pages, self._stride = max_pages, 1 + manager.plan.pair_keys
-        self._track = (*self._tree.full, *manager._table.paged, *manager._table.stateful)[0]
-        self._digests: dict[Node, list[bytes]] = {}
+class _Recorder(TreeListener):
+    def __init__(self, tree: Tree, max_pages: int) -> None:
+        self._tree, self._max_pages = tree, max_pages
+        self._group = (*tree.full, *tree.paged, *tree.states)[0].groups.start
         self._events: list[PageEvent] | None = None
         """None while the next `drain` is to describe everything."""
         self._num_pages = 0
-        self._tree.observers.append(self)
+        tree.listeners.append(self)
 
     def drain(self) -> list[PageEvent]:
-        if self not in self._tree.observers:
+        if self not in self._tree.listeners:
             raise InvalidArgumentError("These PageEvents are closed. Make new ones.")
         events = self._describe_all() if self._events is None else self._events
         self._events, self._num_pages = [], 0
         return events
 
     def close(self) -> None:
-        if self in self._tree.observers:
-            self._tree.observers.remove(self)
+        if self in self._tree.listeners:
+            self._tree.listeners.remove(self)
         self._events = None
-        self._digests.clear()
 
     def _describe_all(self) -> list[PageEvent]:
         events = [PageEvent("cleared", "device"), PageEvent("cleared", "host")]
         for node in self._tree.nodes():
-            self._hash(node)
-            events += self._runs("stored", "device", node, np.arange(node.end - node.start))
-        for node in self._tree.host.cold.nodes() if self._tree.host else ():
-            offsets = np.flatnonzero(node.host.pages[self._track])
-            events += self._runs("stored", "host", node, offsets)
+            if node.on_device:
+                events += self._runs("stored", "device", node, np.arange(node.end - node.start))
+            if node.host_pages:
+                offsets = np.flatnonzero(node.host_pages[self._group])
+                events += self._runs("stored", "host", node, offsets)
         return events
 
-    # What the tree and the host tier report.
+    # What the tree reports.
 
-    def added(self, node: Node) -> None:
-        if self._events is not None:
-            self._hash(node)
-            self._note("stored", "device", node, np.arange(node.end - node.start))
+    def came_on_device(self, node: Node) -> None:
+        self._note("stored", "device", node, np.arange(node.end - node.start))
 
-    def split(self, upper: Node, lower: Node) -> None:
-        if self._events is not None:
-            digests, count = self._digests[lower], upper.end - upper.start
-            self._digests[upper], self._digests[lower] = digests[:count], digests[count:]
+    def cutting(self, node: Node, column: int) -> None:
+        self._note("removed", "device", node, np.arange(column, node.end) - node.start)
 
-    def cutting(self, node: Node, end: int) -> None:
-        self._note("removed", "device", node, np.arange(end, node.end) - node.start)
-        if end == node.start:
-            self._digests.pop(node, None)
-        elif self._events is not None:
-            del self._digests[node][end - node.start :]
-
-    def host_changed(self, node: Node, t: int, offsets: np.ndarray, is_stored: bool) -> None:
-        if t == self._track:
+    def host_changed(self, node: Node, group: int, offsets: np.ndarray, is_stored: bool) -> None:
+        if group == self._group:
             self._note("stored" if is_stored else "removed", "host", node, offsets)
 
-    def _hash(self, node: Node) -> None:
-        prior = self._digests[node.parent][-1] if node.parent else b""
-        self._digests[node] = node_digests(node, prior, self._tree.page_bytes)
+    def was_reset(self) -> None:
+        self._events = None
 
     def _note(
         self, kind: Literal["stored", "removed"], tier: Tier, node: Node, offsets: np.ndarray
@@ -130,7 +112,6 @@ class _Recorder(HostWatcher):
             self._num_pages += len(offsets)
             if self._num_pages > self._max_pages:
                 self._events = None
-                self._digests.clear()
 
     def _runs(
         self, kind: Literal["stored", "removed"], tier: Tier, node: Node, offsets: np.ndarray
@@ -138,14 +119,13 @@ class _Recorder(HostWatcher):
         """An event for each unbroken run of these columns, counted from the node's start."""
         if node.parent is None or not len(offsets):
             return []
-        host, size, events = self._tree.host, self._tree.page_bytes, []
-        find = host.cold.digests if host and tier == "host" else self._digests.__getitem__
-        digests = find(node)
+        size, events = self._tree.page_bytes, []
+        digests = [node_digests(node.parent, size)[-1], *node_digests(node, size)]
+        ids_per_token = size // 4 // self._tree.page_size
         for run in np.split(offsets, np.flatnonzero(np.diff(offsets) > 1) + 1):
             start, end = int(run[0]), int(run[-1]) + 1
-            parent = digests[start - 1] if start else find(node.parent)[-1]
             key = node.key[start * size : end * size] if kind == "stored" else b""
-            ids = np.frombuffer(key, np.int32)[:: self._stride].tolist()
-            hashes = tuple(digest.hex() for digest in digests[start:end])
-            events.append(PageEvent(kind, tier, hashes, parent.hex(), tuple(ids)))
+            ids = np.frombuffer(key, np.int32)[::ids_per_token].tolist()
+            hashes = tuple(digest.hex() for digest in digests[start + 1 : end + 1])
+            events.append(PageEvent(kind, tier, hashes, digests[start].hex(), tuple(ids)))
         return events

@@ -76,15 +76,13 @@ class StepInputs:
         replicas = (dp,) if check_int("dp", dp, 1) > 1 else ()
         return cls(np.zeros((*replicas, field_map(bucket).size), np.int32), bucket)
 
+    def field(self, name: str) -> Any:
+        """One of the `StepFields`, cut from `packed`, which may be a NumPy array or traced."""
+        return _cut(self.packed, field_map(self.bucket), name)
+
     def unpack(self) -> StepFields:
-        """Slice `packed`, which may be a NumPy array or a traced one."""
         layout = field_map(self.bucket)
-        return StepFields(
-            *(
-                self.packed[start : start + math.prod(shape)].reshape(shape)
-                for start, shape in zip(layout.starts, layout.shapes, strict=True)
-            )
-        )
+        return StepFields(*(_cut(self.packed, layout, name) for name in StepFields._fields))
 
 
 class FieldMap(NamedTuple):
@@ -119,3 +117,8 @@ def field_map(bucket: Bucket) -> FieldMap:
     )
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()
     return FieldMap(bucket, StepFields(0, *ends[:-1]), shapes, ends[-1])
+
+
+def _cut(packed: Any, layout: FieldMap, name: str) -> Any:
+    start, shape = getattr(layout.starts, name), getattr(layout.shapes, name)
+    return packed[start : start + math.prod(shape)].reshape(shape)

@@ -77,6 +77,6 @@ def span_ends(spans: Iterable[Span], start: int, end: int) -> np.ndarray:
     """For each of the tokens `[start, end)`, the end of its span; 0 if it is alone or in none."""
     ends = np.zeros(end - start, np.int32)
     for first, last in spans:
-        if start <= first < last - 1:
+        if start <= first < last - 1 < end:
             ends[first - start : last - start] = last
     return ends

@@ -1,44 +1,64 @@
 """The host half's one entry point."""
 
-import contextlib
+import dataclasses
 import logging
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from kvjax.allocators.ledger import PageLedger
-from kvjax.errors import InvalidArgumentError, SequenceError
+from kvjax.allocators.free_list import FreeList
+from kvjax.errors import InvalidArgumentError, OutOfPagesError, SequenceError
 from kvjax.manager import branching
 from kvjax.manager.admission import Admission
 from kvjax.manager.audit import audit
-from kvjax.manager.guard import Guard, exclusive
+from kvjax.manager.drafts import PerSequence
+from kvjax.manager.guard import Guard, Guarded, exclusive, mending
 from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.order import StepLog
-from kvjax.manager.packing import BucketIndex, pack
-from kvjax.manager.reservation import Reservation
-from kvjax.manager.sequences import NEVER, ONE, Sequence, SequenceTable, as_list, check_distinct
-from kvjax.manager.settlement import settle
+from kvjax.manager.overlap import Overlap
+from kvjax.manager.sequence import Rows, Sequence, SequenceState, as_list, check_distinct
 from kvjax.manager.sharing import Sharing
-from kvjax.manager.shortcuts import Shortcuts
 from kvjax.manager.stats import Counters, Stats, snapshot
-from kvjax.manager.steps import Step
-from kvjax.manager.work import PerSequence, check_accepted, check_work
+from kvjax.manager.step import Step, work_of
+from kvjax.manager.stepper import Stepper
 from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
 from kvjax.prefix.identity import Content, EncoderInput, Label, encode_label
-from kvjax.prefix.nodes import Track
 from kvjax.prefix.policies import DEFAULT_POLICY, make_policy
 from kvjax.prefix.printing import format_tree
-from kvjax.prefix.radix import RadixTree
 from kvjax.prefix.tokens import Ints, as_int32
+from kvjax.prefix.tree import Tree
 
 logger = logging.getLogger("kvjax.manager")
 
-_NOTHING_TO_REPLACE = contextlib.nullcontext()
+
+@dataclasses.dataclass
+class Weights:
+    version: Label
+    is_repeated: bool = False
+    """Whether `invalidate` has given new weights the name of the old ones."""
+
+    @property
+    def is_named(self) -> bool:
+        return self.version not in (None, "", b"") and not self.is_repeated
 
 
-class CacheManager:
+class Books(NamedTuple):
+    """The parts of a manager that kvjax's tiers and events work on."""
+
+    guard: Guard
+    tree: Tree
+    rows: Rows
+    steps: OpenSteps
+    sharing: Sharing
+    overlap: Overlap
+    counters: Counters
+    weights: Weights
+
+
+class CacheManager(Guarded):
     """Decides which pages hold what. It never touches the device, and never imports JAX.
 
     Every method completes or changes nothing, and the same calls always give the same decisions.
@@ -73,30 +93,31 @@ class CacheManager:
                 "Leave out reuse=True."
             )
         reuse = plan.reuse and plan.causal if reuse is None else bool(reuse)
-        ledgers = [PageLedger(arena.name, arena.num_pages) for arena in plan.arenas]
-        tracks = tuple(
-            Track(group.name, group.retention, ledgers[group.arena], plan.page_size)
-            for group in plan.groups
+        super().__init__(guard := Guard())
+        self._plan, self._weights = plan, Weights(weight_version)
+        self._tree = tree = Tree(
+            plan.groups,
+            lambda: [(arena.name, FreeList(arena.num_pages)) for arena in plan.arenas],
+            make_policy(policy, plan.page_size, plan.max_total_tokens),
+            plan.page_size,
+            plan.pair_keys,
         )
-        self._plan, self._weight_version = plan, weight_version
-        self._is_version_repeated = False
-        num_rows = plan.max_running_requests + plan.num_prealloc_rows
-        key_bytes = plan.page_size * (8 if plan.pair_keys else 4)
-        self._tree = RadixTree(
-            tracks, make_policy(policy, plan.page_size, plan.max_total_tokens), key_bytes
-        )
-        self._table = SequenceTable(tracks, num_rows, plan.page_size)
-        self._open = OpenSteps(self._table)
-        self._sharing = Sharing(plan, self._table, self._tree, self._open, reuse, interval)
-        self._admission = Admission(plan)
-        self._buckets = BucketIndex(plan)
+        self._rows = rows = Rows(plan, guard.lock)
+        self._open, self._overlap = OpenSteps(tree, StepLog()), Overlap(len(rows.states))
+        self._sharing = Sharing(tree, rows, self._open, reuse, interval)
+        self._stepper = Stepper(self._sharing, self._overlap, guard)
+        self._admission = Admission(plan, tree, self._sharing.lag)
         self._counters = Counters()
-        is_dense = [track.retention.kind for track in tracks] == ["full"]
-        is_dense &= (
-            plan.causal and not plan.bidirectional_images and self._sharing.rope_len == NEVER
+        self._books = Books(
+            guard,
+            tree,
+            rows,
+            self._open,
+            self._sharing,
+            self._overlap,
+            self._counters,
+            self._weights,
         )
-        self._shortcuts = Shortcuts(self._sharing, self._buckets) if is_dense else None
-        self._guard = Guard()
 
     @property
     def plan(self) -> Plan:
@@ -108,12 +129,12 @@ class CacheManager:
 
     @property
     def weight_version(self) -> Label:
-        return self._weight_version
+        return self._weights.version
 
     @property
     def step_log(self) -> StepLog:
         """The steps that the cache must have run. `KVCache.check` and the tiers read it."""
-        return self._table.log
+        return self._open.log
 
     # Sequences.
 
@@ -141,121 +162,142 @@ class CacheManager:
         Raises:
             TooManySequencesError: `max_running_requests` sequences are running.
         """
-        tokens = as_int32(prompt_ids, "Token ids")
-        identity = self._admission.identity(len(tokens), salt, adapter, content, encoder, priority)
-        self._admission.check_length(len(tokens), identity.encoder_len)
-        self._table.check_rows(1)
-        seq = Sequence(self._table, tokens, identity)
-        self._table.seat(seq, tokens)
-        self._sharing.attach(seq)
+        ids = as_int32(prompt_ids, "Token ids")
+        identity = self._admission.identity(len(ids), salt, adapter, content, encoder, priority)
+        self._admission.check_length(len(ids), identity)
+        self._find_rows(1)
+        seq = Sequence(state := SequenceState(self._rows, ids.tobytes(), identity))
+        self._start(seq, state)
         self._counters.num_requests += 1
-        self._counters.prompt_tokens += len(tokens)
-        self._counters.count_hit(seq)
+        self._counters.prompt_tokens += len(ids)
+        self._counters.count_hit(state)
         return seq
 
     def check_prompt(self, prompt_ids: Ints) -> None:
         """Raise what `admit` would for ids that are malformed or can never fit. Takes nothing."""
-        self._admission.check_length(len(as_int32(prompt_ids, "Token ids")), 0)
+        self._admission.check_prompt(len(as_int32(prompt_ids, "Token ids")))
 
     @exclusive
     def append(self, seqs: Iterable[Sequence], token_ids: Ints) -> None:
         """Add one id to each sequence. It may arrive after the step that used it was committed."""
-        table, seqs = self._table, as_list(seqs)
-        ids = as_int32(token_ids, "Token ids")
+        rows, seqs, ids = self._rows, as_list(seqs), as_int32(token_ids, "Token ids")
         if len(ids) != len(seqs):
             raise InvalidArgumentError(f"Got {len(ids)} token ids for {len(seqs)} sequences.")
         try:
-            rows = table.members(seqs).rows
+            members = rows.members(seqs)
         except SequenceError:
             # A sequence may have been retracted while its token was on the way.
-            for seq in seqs:
-                self._check_room(seq, 1)
+            states = [self._with_room(seq, 1) for seq in seqs]
             check_distinct(seqs)
-            for i, seq in enumerate(seqs):
-                self.extend(seq, ids[i : i + 1])
-            return
-        if seqs:
-            known = table.known[rows]
-            longest = known.item(known.argmax())
-            if longest > self._plan.context_len or (self._open.steps and self._open.have_drafts()):
+            self._books.guard.is_changing = True
+            for i, state in enumerate(states):
+                state.extend(ids[i : i + 1].tobytes())
+        else:
+            known = rows.vectors.known[members.vectors()[0]]
+            is_long = bool(seqs) and known.item(known.argmax()) > self._plan.context_len
+            if is_long or (self._open.works and self._open.have_drafts()):
                 for seq in seqs:
-                    self._check_room(seq, 1)
-            table.grow(longest + 1)
-            table.flat_tokens[table.token_cells(rows, known)] = ids
-            table.known[rows] = known + ONE
+                    self._with_room(seq, 1)
+            self._books.guard.is_changing = True
+            rows.append(members, known, ids)
+        if self._sharing.awaiting_ids:
+            self._sharing.ids_arrived()
 
     @exclusive
     def extend(self, seq: Sequence, token_ids: Ints, *, content: Iterable[Content] = ()) -> None:
         """Add several ids to one sequence. `content` counts from the sequence's start."""
-        table, ids = self._table, as_int32(token_ids, "Token ids")
-        start = self._check_room(seq, len(ids))
-        end = start + len(ids)
-        identity = self._admission.with_content(seq._identity, content, start, end)
-        is_unstarted = (
-            seq._row >= 0 and seq.num_computed == seq.num_cached and not self._open.find(seq)
-        )
-        if not self._plan.causal and is_unstarted and not seq.num_computed:
-            identity = (
-                self._admission.with_prompt(identity, end)
-                if identity.spans == ((0, start),)
-                else identity
-            )
-        seq._identity = identity
-        if seq._row < 0:
-            seq._tokens = np.concatenate([seq._tokens, ids])
-            return
-        table.grow(end)
-        table.tokens[seq._row, start:end] = ids
-        table.known[seq._row] = end
-        if end - seq.num_computed > 1:
-            if end > self._sharing.rope_len and is_unstarted and seq._anchor is not None:
-                self._sharing.rematch(seq)  # Its hit was rotated for a shorter sequence.
-            self._sharing.expect_prefill(seq)
+        ids = as_int32(token_ids, "Token ids")
+        state = self._with_room(seq, len(ids))
+        start, end, sharing = state.known, state.known + len(ids), self._sharing
+        identity = self._admission.with_content(state.identity, content, start, end)
+        has_run = state.computed != state.num_cached or self._open.is_busy(state)
+        is_unstarted = state.row >= 0 and not has_run
+        is_prompt = is_unstarted and not state.computed and identity.spans == ((0, start),)
+        if is_prompt and not self._plan.causal:
+            identity = self._admission.with_prompt(identity, end)
+        self._books.guard.is_changing = True
+        state.identity = identity
+        state.extend(ids.tobytes())
+        if state.row >= 0 and end - state.computed > 1:
+            if end > sharing.rope_len and is_unstarted and state.publishes:
+                sharing.match_again(state)  # Its hit was rotated for a shorter sequence.
+            sharing.expect_prefill(state)
+        if sharing.awaiting_ids:
+            sharing.ids_arrived()
 
-    def _check_room(self, seq: Sequence, count: int) -> int:
-        self._table.check_own(seq)
-        if seq._released:
-            self._table.check_running(seq)
-        self._open.check_no_draft_ids(seq)
+    def _with_room(self, seq: Sequence, count: int) -> SequenceState:
+        """The state of a sequence that can take `count` more ids."""
+        state = self._rows.state_of(seq)
+        if state.is_released:
+            self._rows.running_state_of(seq)
+        self._open.check_no_draft_ids(state)
         # The last token sampled needs no KV, so it may lie one past the context.
-        if (num_tokens := seq.num_tokens) + count > self._plan.context_len + 1:
+        if state.known + count > self._plan.context_len + 1:
             raise InvalidArgumentError(
                 f"{seq} has no room for {count} more within context_len={self._plan.context_len}."
             )
-        return num_tokens
+        return state
 
-    @exclusive
+    @mending
     def release(self, seq: Sequence) -> None:
         """End a sequence. Its committed pages stay cached. Releasing it again does nothing."""
-        self._table.check_own(seq)
-        if seq._row >= 0:
-            self._vacate(seq)
-        seq._released = True
+        state, guard = self._rows.state_of(seq), self._books.guard
+        if state.row >= 0 and not guard.is_changing:  # After an interrupt, `reset` frees the row.
+            guard.is_changing = True
+            self._stop(state)
+            guard.is_changing = False
+        state.is_released = True
 
     @exclusive
     def retract(self, seq: Sequence) -> None:
         """Give up a sequence's pages and row to make room, but keep its tokens for `resume`."""
-        self._table.check_running(seq)
-        self._vacate(seq)
+        state = self._rows.running_state_of(seq)
+        self._books.guard.is_changing = True
+        self._stop(state)
         self._counters.num_retractions += 1
         logger.debug("Retracted %s", seq)
 
     @exclusive
     def resume(self, seq: Sequence) -> None:
         """Admit a retracted sequence again. `seq.num_computed` says how much was still cached."""
-        self._table.check_own(seq)
-        if seq.status != "retracted":
+        state = self._rows.state_of(seq)
+        if state.status != "retracted":
             raise SequenceError(f"Only a retracted sequence can be resumed, not {seq}.")
-        self._admission.check_length(seq.num_tokens, seq._identity.encoder_len)
-        self._table.check_rows(1)
-        self._table.seat(seq, seq._tokens)
-        self._sharing.attach(seq)
+        self._admission.check_length(state.known, state.identity)
+        self._find_rows(1)
+        self._start(seq, state)
 
-    def _vacate(self, seq: Sequence) -> None:
+    def _find_rows(self, count: int) -> None:
+        """The last check of a call that starts sequences. Its changes begin here."""
+        rows, self._books.guard.is_changing = self._rows, True
+        if rows.dropped or not rows.has_room(count):
+            rows.forget_batches()  # They may be all that still refers to a sequence.
+            self._release_dropped()
+            rows.check_room(count)
+
+    def _start(self, seq: Sequence, state: SequenceState) -> None:
+        state.start_running(seq)
+        self._overlap.forget(state.row)
+        self._sharing.attach(state)
+
+    def _stop(self, state: SequenceState) -> None:
         # An uncommitted step may or may not have overwritten the recurrent state.
-        was_in_step = bool(self._open.steps) and self._open.withdraw(seq)
-        self._sharing.leave(seq, state_is_settled=not was_in_step)
-        self._table.unseat(seq)
+        was_in_step = bool(self._open.works) and self._open.withdraw(state)
+        self._sharing.leave(state, is_state_current=not was_in_step)
+        state.stop_running()
+
+    def _release_dropped(self) -> None:
+        """Release the running sequences that nobody refers to any more."""
+        # Hosts collect garbage at different times, so where there may be several, none may act.
+        is_alone = self._plan.tp == self._plan.pp == 1
+        for state in self._rows.take_dropped():
+            outcome = "it is released now" if is_alone else "it keeps its row until reset()"
+            logger.warning("%s was dropped without release(); %s", state, outcome)
+            if is_alone:
+                self._stop(state)
+                state.is_released = True
+            else:
+                self._rows.num_abandoned += 1
 
     @exclusive
     def fork(self, seq: Sequence, n: int = 1) -> list[Sequence]:
@@ -263,13 +305,13 @@ class CacheManager:
 
         They share all its pages. Each gets its own last page and state in its next step.
         """
-        self._open.check_idle(seq, "forked")
+        state = self._rows.running_state_of(seq)
+        self._open.check_idle(state, "forked")
         count = check_int("n", n)
-        if seq.num_computed > seq.num_tokens:
+        if state.computed > state.known:
             raise SequenceError(f"Append the outstanding token ids of {seq} before forking it.")
-        self._table.check_rows(count)
-        self._sharing.publish(seq)
-        return [branching.fork(self._sharing, seq) for _ in range(count)]
+        self._find_rows(count)
+        return [branching.fork(self._sharing, self._overlap, state) for _ in range(count)]
 
     @exclusive
     def truncate(self, seq: Sequence, num_tokens: int) -> None:
@@ -278,11 +320,13 @@ class CacheManager:
         Where the window or state for that length is gone, the sequence falls back to the longest
         cached prefix. Either way, `seq.num_computed` says where its next step starts.
         """
-        self._open.check_idle(seq, "truncated")
+        state = self._rows.running_state_of(seq)
+        self._open.check_idle(state, "truncated")
         length = check_int("num_tokens", num_tokens, 1)
-        if length > seq.num_tokens:
+        if length > state.known:
             raise InvalidArgumentError(f"{seq} cannot be truncated to {length} tokens.")
-        branching.truncate(self._plan, self._sharing, seq, length)
+        self._books.guard.is_changing = True
+        branching.truncate(self._sharing, self._overlap, state, length)
 
     # Steps.
 
@@ -296,16 +340,8 @@ class CacheManager:
         Tokens that attend to each other both ways, such as an image's, are never split: a chunk
         stops before them, or if it starts with them takes them all, even beyond `budget`.
         """
-        self._table.check_running(seq)
-        return self._sharing.chunk_len(seq, check_int("budget", budget, 1))
-
-    @exclusive
-    def page_table(self, seq: Sequence, group: int) -> np.ndarray:
-        """The pages that `seq` holds in a full-attention or encoder group, until its next step."""
-        index = check_int("group", group, 0, len(self._plan.groups) - 1)
-        if self._plan.groups[index].retention.kind not in ("full", "encoder"):
-            raise InvalidArgumentError(f"Group {index} keeps a window or a state, not all tokens.")
-        return self._table.held(index, self._table.check_running(seq)).astype(np.int32)
+        state = self._rows.running_state_of(seq)
+        return self._sharing.chunk_len(state, check_int("budget", budget, 1))
 
     @exclusive
     def prepare(
@@ -329,22 +365,17 @@ class CacheManager:
             OutOfPagesError: Some group is short of `error.shortfall` pages.
             SequenceError: A token's id is neither appended nor among the previous step's samples.
         """
-        table, seqs = self._table, as_list(seqs)
-        if self._shortcuts and drafts is draft_parents is None and not self._open.steps:
-            step = self._shortcuts.prepare(seqs, num_tokens)
-            if step is not None:
-                return self._open.add(step)
-        members = table.members(seqs)
-        work = check_work(self._plan, table, members, num_tokens, drafts, draft_parents)
-        with self._open.replacing(members) if self._open.steps else _NOTHING_TO_REPLACE:
-            was_in_previous = self._open.check_ids(work)
-            reservation = Reservation.take(self._plan, table, self._tree, work)
-        if self._sharing.rope_len != NEVER:
-            self._sharing.note_lengths(members, work.starts, work.ends)
-        may_share = self._buckets.has_shared_decode and work.num_tokens == len(members.seqs)
-        shared_len = self._sharing.shared_len(members) if may_share else 0
-        inputs, needs = pack(reservation, self._buckets, shared_len, was_in_previous)
-        return self._open.add(Step(self._buckets, table, inputs, needs, reservation))
+        members = self._rows.members(as_list(seqs))
+        if self._rows.dropped:
+            self._books.guard.is_changing = True
+            self._release_dropped()
+            self._books.guard.is_changing = False
+        try:
+            prepared = self._stepper.prepare(members, num_tokens, drafts, draft_parents)
+        except OutOfPagesError:
+            self._rows.forget_batches()  # They may be all that still refers to a sequence.
+            raise
+        return Step(self._stepper, members.seqs, *prepared)
 
     @exclusive
     def commit(self, step: Step, accepted: PerSequence | None = None) -> None:
@@ -354,24 +385,20 @@ class CacheManager:
             accepted: After drafts, for each sequence the number accepted, or the accepted path as
                 draft indices. Their ids are appended if `prepare` was given them.
         """
-        self._open.check_prepared(step)
-        log, number = self._table.log, step.number
-        if accepted is None and not isinstance(step._booking, Reservation):
-            step._booking.settle(number)
-        else:
-            work = step._reservation.work
-            settle(self._sharing, step._reservation, check_accepted(work, accepted), number)
-        log.commit(number)
-        if number in (0, log.newest_commit):
-            num_drafts = 0 if accepted is None else self._plan.num_draft_tokens
-            self._table.overlap.commit(number, num_drafts)
-        self._open.close(step, "committed")
+        work = work_of(step, self._stepper)
+        if work.status != "prepared":
+            raise _closed(step, work.status)
+        self._stepper.commit(work, accepted)
         self._counters.num_steps += 1
 
     @exclusive
     def cancel(self, step: Step) -> None:
         """Give back the pages of a step that will not run. Cancelling it again does nothing."""
-        self._open.cancel(step)
+        work = work_of(step, self._stepper)
+        if work.status == "committed":
+            raise _closed(step, work.status)
+        self._books.guard.is_changing = True
+        self._open.cancel(work, may_have_run=step.begun_in_torch)
 
     # The whole cache.
 
@@ -383,51 +410,73 @@ class CacheManager:
         resume one to recompute it.
         """
         encode_label(weight_version, "weight_version")
-        self._is_version_repeated = weight_version == self._weight_version
-        self._weight_version = weight_version
+        self._books.guard.is_changing = True
+        self._weights.is_repeated = weight_version == self._weights.version
+        self._weights.version = weight_version
         self._sharing.invalidate()
         logger.info("Invalidated the prefix cache")
 
-    @exclusive
+    @mending
     def reset(self) -> None:
-        """Forget all that was on the device, after `KVCache.release`. Sequences are retracted."""
-        self._open.cancel_all()
-        self._table.log.restart()
-        self._sharing.forget_device()
-        for seq in list(self._table.running()):
-            self.retract(seq)
+        """Forget all that was on the device, after `KVCache.release`. Sequences are retracted.
+
+        It also mends a manager in which a call was interrupted.
+        """
+        self._books.guard.is_changing = True
+        self._counters.num_retractions += sum(not seq.is_released for seq in self._rows.running())
+        self._open.forget_all()
+        self._open.log.restart()
+        self._rows.unseat_all()
+        self._sharing.forget_sequences()
+        self._tree.reset()
+        if self._sharing.tiers is not None:
+            self._sharing.tiers.reset()
+        self._books.guard.is_changing = False
 
     @exclusive
     def audit(self) -> None:
         """Raise `AuditError`, naming the owner, if a page is lost or doubly owned."""
-        audit(self._table, self._tree, self._open.steps, self._sharing)
-
-    def free_pages(self, arena: int) -> np.ndarray:
-        """The pages of one of `plan.arenas` that nothing holds or caches."""
-        group = [each.arena for each in self._plan.groups].index(arena)
-        return self._table.ledgers[group].free.peek().copy()
+        audit(self._tree, list(self._rows.running()), self._open.works)
+        if self._sharing.tiers is not None:
+            self._sharing.tiers.audit()
 
     def stats(self) -> Stats:
         """Take a snapshot. Unlike the other methods, this one may be called from any thread."""
-        with self._guard.state:
-            return snapshot(self._table, self._tree, self._counters, self._sharing.tiers)
+        with self._books.guard.lock:
+            tiers = None if self._sharing.tiers is None else self._sharing.tiers.stats()
+            return snapshot(self._tree, self._rows.num_running, self._counters, tiers)
 
     @exclusive
     def fingerprint(self) -> int:
         """A 63-bit hash of the manager's state, equal on hosts that have decided alike."""
-        table, tree = self._table, self._tree
-        digest = xxhash.xxh3_64(table.scalars.tobytes())
-        for ledger in dict.fromkeys(table.ledgers):
-            digest.update(ledger.free.peek().tobytes())
-        for seq in table.running():
-            digest.update(seq._identity.namespace + table.token_ids(seq._row).tobytes())
-        digest.update(repr((tree.clock, tree.num_created, tree.num_cached)).encode())
+        tree, digest = self._tree, xxhash.xxh3_64()
+        for arena in tree.arenas:
+            digest.update(arena.free.peek().tobytes())
+        for seq in self._rows.running():
+            digest.update(repr((seq.row, seq.computed, seq.holdings.by_rule)).encode())
+            digest.update(seq.identity.namespace + seq.ids())
+        evictable = list(map(tree.num_evictable, tree.rules))
+        digest.update(repr((tree.clock, tree.num_created, evictable)).encode())
         return digest.intdigest() >> 1
 
     @exclusive
     def format_tree(self, max_nodes: int = 200) -> str:
         """Draw the prefix tree. It shows lengths and pages per group, never token ids."""
-        return format_tree(self._tree, self._plan.page_size, max_nodes)
+        return format_tree(self._tree, max_nodes)
+
+    @exclusive
+    def free_pages(self, arena: int) -> np.ndarray:
+        """The free pages of `plan.arenas[arena]`."""
+        return self._tree.arenas[arena].free.peek()
+
+    @exclusive
+    def page_table(self, seq: Sequence, group: int) -> np.ndarray:
+        """The pages that `seq` has in a full-attention or encoder group, until its next step."""
+        index = check_int("group", group, 0, len(self._plan.groups) - 1)
+        holdings, rule = self._rows.running_state_of(seq).holdings, self._tree.rule_of[index]
+        if rule.retention.is_local or rule.retention.is_state:
+            raise InvalidArgumentError(f"Group {index} keeps a window or a state, not all tokens.")
+        return rule.of_group(holdings.by_rule[rule.index].pages, index).astype(np.int32)
 
     def __repr__(self) -> str:
         stats = self.stats()
@@ -436,3 +485,16 @@ class CacheManager:
             for name, group in stats.groups.items()
         )
         return f"CacheManager({stats.num_running} running; {groups})"
+
+
+def books_of(manager: CacheManager) -> Books:
+    return manager._books
+
+
+def _closed(step: Step, status: str) -> SequenceError:
+    if status == "committed":
+        return SequenceError(f"{step} was committed already.")
+    return SequenceError(
+        f"{step} was cancelled, by cancel() or by preparing one of its sequences again. "
+        "To overlap steps, commit each as soon as it is dispatched."
+    )

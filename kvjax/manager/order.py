@@ -104,9 +104,8 @@ class StepLog:
     def stamp(self) -> tuple[int, ...]:
         """Number the next step, and return its `Stamp`."""
         self._owner = self._owner or next(_owners)
-        stamp = self.upcoming()
+        stamp = _, _, _, self._committed, self._dropped = self.upcoming()
         self.number += 1
-        self._committed, self._dropped = stamp[3:]
         return stamp
 
     def upcoming(self) -> tuple[int, ...]:

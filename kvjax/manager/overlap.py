@@ -1,7 +1,5 @@
 """Which token ids a step may take from the device, before they have been appended."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from kvjax.errors import SequenceError
@@ -11,46 +9,64 @@ NO_SOURCE = -(2**30)
 
 
 class Overlap:
-    """The device has the samples of one step only: the one that was dispatched last."""
+    """The device has the samples of one step only: the one that was dispatched last.
+
+    In a step's upload, an id that is among them is a *placeholder*: `-1 - i` for the sample of that
+    step's sequence `i`. `newest_open` is the number of the newest uncommitted step, or 0.
+    """
 
     def __init__(self, num_rows: int) -> None:
-        self.last_step = np.zeros(num_rows, np.intp)
-        """By row: the number of the step that computed its last token; 0 if none did."""
-        self._previous = -1
-        self._most_outstanding = 0
+        self._num_rows = num_rows
+        self.commit([], 0, 0)
 
-    def commit(self, number: int, num_drafts: int) -> None:
-        """Note the newest step. `number` is 0 for an idle one, which samples for nobody."""
-        self._previous = number or -1
+    def commit(self, rows: np.ndarray | list[int], number: int, num_drafts: int) -> None:
+        """Note the newest step and its rows. An idle one has none, and samples for nobody."""
+        self._rows, self._number = rows, number
+        self._changes: dict[int, int] = {}
+        """The placeholders of rows that have got another sequence, or another length, since."""
+        self._by_row: np.ndarray | None = None
         # After drafts, the ids of the step's own token and of those accepted may all come later.
         self._most_outstanding = num_drafts and num_drafts + 1
 
-    def was_in_previous(self, rows: np.ndarray, newest_open: int = 0) -> np.ndarray:
-        """For each row, whether the previous step's samples include its own."""
-        return self.last_step[rows] == (self._previous if newest_open < self._previous else -1)
+    def forget(self, row: int) -> None:
+        """No step has sampled the next token of the sequence that is in this row now."""
+        self._changes[row] = NO_SOURCE
 
-    def can_supply(self, rows: np.ndarray, outstanding: np.ndarray) -> bool:
-        """Whether `check` is sure to pass, if no step is open."""
-        is_recent = outstanding.item(outstanding.argmax()) <= self._most_outstanding
-        return is_recent and np.count_nonzero(self.was_in_previous(rows)) == len(rows)
+    def copy(self, source: int, target: int) -> None:
+        self._changes[target] = self.placeholder(source, 0)
 
-    def check(
-        self, seqs: Sequence[object], outstanding: np.ndarray, was_in_previous: np.ndarray
-    ) -> None:
-        """Refuse a step that needs an id which neither the host nor the device has.
+    def placeholders(self, rows: np.ndarray, newest_open: int) -> np.ndarray:
+        """Each row's placeholder, or `NO_SOURCE`."""
+        if newest_open > self._number:
+            return np.full(len(rows), NO_SOURCE)
+        return self._table()[rows]
+
+    def placeholder(self, row: int, newest_open: int) -> int:
+        return NO_SOURCE if newest_open > self._number else self._table().item(row)
+
+    def _table(self) -> np.ndarray:
+        """The placeholder of every row. It is made only for a step that needs it."""
+        if self._by_row is None:
+            self._by_row = np.full(self._num_rows, NO_SOURCE)
+            self._by_row[self._rows] = np.arange(-1, -1 - len(self._rows), -1)
+        while self._changes:
+            row, placeholder = self._changes.popitem()
+            self._by_row[row] = placeholder
+        return self._by_row
+
+    def check(self, seq: object, num_outstanding: int, placeholder: int) -> None:
+        """Refuse to run a token whose id is not known, unless the device has it.
 
         Args:
-            outstanding: Each sequence's computed tokens less its known ids. From 0 up, the id of
-                its next token is not known.
+            num_outstanding: The sequence's computed tokens less its known ids.
         """
-        if (is_forgotten := outstanding > self._most_outstanding).any():
+        if num_outstanding > self._most_outstanding:
             raise SequenceError(
-                f"{seqs[int(is_forgotten.argmax())]} has already run a token whose id was never "
-                "appended. Call append() with each sampled token, at most one step late."
+                f"{seq} has already run a token whose id was never appended. Call append() with "
+                "each sampled token, at most one step late."
             )
-        if (is_lost := (outstanding >= 0) & ~was_in_previous).any():
+        if placeholder == NO_SOURCE:
             raise SequenceError(
-                f"The next token of {seqs[int(is_lost.argmax())]} has not been appended, and the "
-                "previous step did not sample it, so the device does not have it either. Call "
-                "append() first."
+                f"The next token of {seq} has not been appended, and the previous step did not "
+                "sample it, so the device does not have it either. Call append() first."
             )

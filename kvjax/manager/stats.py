@@ -1,16 +1,9 @@
 """A snapshot of what a manager holds and has done."""
 
 import dataclasses
-from typing import TYPE_CHECKING
 
-import numpy as np
-
-from kvjax.manager.sequences import Sequence, SequenceTable
-from kvjax.manager.transfers import TierStats
-from kvjax.prefix.radix import RadixTree
-
-if TYPE_CHECKING:
-    from kvjax.manager.tiering import Tiering
+from kvjax.manager.sequence import SequenceState
+from kvjax.prefix.tree import Tree
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +21,33 @@ class GroupStats:
     lost_hit_tokens: int
     """Tokens that matched a known prefix but were recomputed, since this group lacked the window
     or state to resume from."""
+
+
+@dataclasses.dataclass
+class TierStats:
+    """What the lower tiers hold, and what they have done. All ranks report the same."""
+
+    host_capacity: dict[str, int] = dataclasses.field(default_factory=dict)
+    """Pages, by the name of the free list that they back."""
+    host_used: dict[str, int] = dataclasses.field(default_factory=dict)
+    host_hit_tokens: int = 0
+    """Tokens that came back from host memory, at admission or on resuming."""
+    storage_hit_tokens: int = 0
+    """Tokens that came back from storage."""
+    offloaded_pages: int = 0
+    loaded_pages: int = 0
+    host_evicted_pages: int = 0
+    skipped_pages: int = 0
+    """Not copied to the host, since it had no room."""
+    stored_pages: int = 0
+    fetched_pages: int = 0
+    pending_pages: int = 0
+    """Waiting to be written to storage."""
+    copy_errors: int = 0
+    """Failed copies between the device and the host."""
+    storage_errors: int = 0
+    """Failed calls to the store, and damaged values."""
+    prefetch_timeouts: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,32 +80,27 @@ class Counters:
     hit_tokens: int = 0
     lost_hit_tokens: dict[str, int] = dataclasses.field(default_factory=dict)
 
-    def count_hit(self, seq: Sequence, sign: int = 1) -> None:
-        self.hit_tokens += sign * seq._num_cached
-        if (name := seq._limited_by) is not None:
-            lost = sign * (seq._num_matched - seq._num_cached)
+    def count_hit(self, seq: SequenceState, sign: int = 1) -> None:
+        self.hit_tokens += sign * seq.num_cached
+        if (name := seq.limited_by) is not None:
+            lost = sign * (seq.num_matched - seq.num_cached)
             self.lost_hit_tokens[name] = self.lost_hit_tokens.get(name, 0) + lost
 
 
-def snapshot(
-    table: SequenceTable, tree: RadixTree, counters: Counters, tiers: "Tiering | None" = None
-) -> Stats:
-    groups = {}
-    for t, track in enumerate(tree.tracks):
-        ledger = track.ledger
-        pinned, evictable = ledger.num_held, ledger.num_evictable
-        if table.ledgers.count(ledger) > 1:
-            held = np.zeros(ledger.capacity + 1, np.bool_)
-            for seq in table.running():
-                held[table.held(t, seq._row)] = True
-            pinned = int(held.sum())
-            evictable = tree.num_cached[t] - int((held & ledger.cached).sum())
-        lost = counters.lost_hit_tokens.get(track.name, 0)
-        groups[track.name] = GroupStats(
-            ledger.capacity, len(ledger.free), pinned, evictable, tree.num_evicted[t], lost
+def snapshot(tree: Tree, num_running: int, counters: Counters, tiers: TierStats | None) -> Stats:
+    groups = {
+        group.name: GroupStats(
+            capacity=rule.arena.free.capacity,
+            free=rule.arena.free.num_free,
+            pinned=(rule.num_taken - tree.num_evictable(rule)) // rule.width,
+            evictable=tree.num_evictable(rule) // rule.width,
+            evicted=rule.num_evicted // rule.width,
+            lost_hit_tokens=counters.lost_hit_tokens.get(group.name, 0),
         )
+        for group, rule in zip(tree.groups, tree.rule_of, strict=True)
+    }
     return Stats(
-        num_running=len(table.seqs) - len(table.free_rows),
+        num_running=num_running,
         num_requests=counters.num_requests,
         num_retractions=counters.num_retractions,
         num_steps=counters.num_steps,
@@ -93,5 +108,5 @@ def snapshot(
         hit_tokens=counters.hit_tokens,
         num_nodes=tree.num_nodes,
         groups=groups,
-        tiers=None if tiers is None else tiers.stats(),
+        tiers=tiers,
     )

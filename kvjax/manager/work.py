@@ -1,224 +1,299 @@
-"""What a caller asks of a step, checked before anything changes."""
+"""What one step does, checked before anything changes, and the fresh pages that it owns.
 
-import collections.abc
-from typing import Any, NamedTuple
+Steady sequences that run one token (see `Rows.steady_until`) are handled together, as vectors.
+Every other sequence is a `Chunk`, in plain Python. Preparing a step changes no sequence: each takes
+its fresh pages when the step is committed, so to drop a step is only to free them.
+"""
+
+import collections
+import itertools
+from array import array
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from kvjax.allocators.free_list import Pages
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager import lookahead
-from kvjax.manager.sequences import Members, SequenceTable
-from kvjax.manager.spans import Spans
+from kvjax.manager.drafts import NO_DRAFTS, Drafts
+from kvjax.manager.overlap import NO_SOURCE, Overlap
+from kvjax.manager.sequence import ONE, Members, Rows, SequenceState
 from kvjax.planning.limits import check_int
-from kvjax.planning.plans import Plan
-from kvjax.prefix.tokens import Ints, as_int32
-
-PerSequence = collections.abc.Sequence[Ints | int] | np.ndarray
-"""For each sequence of a step, a list of integers or just a count."""
-Accepted = tuple[np.ndarray, np.ndarray]
-"""How many drafts each sequence accepts, `[B]`, and which, `[B, D]` padded with -1."""
+from kvjax.prefix.nodes import NO_PAGES
+from kvjax.prefix.rules.base import Arena, Rule, Write
+from kvjax.prefix.tokens import as_int32
+from kvjax.prefix.tree import Tree
 
 
-class Drafts(NamedTuple):
-    """Speculative tokens that follow each sequence's own. `D` is `plan.num_draft_tokens`."""
+class Chunk(Write):
+    """A sequence that computes its positions `[start, end)`. From `base` on they are drafts."""
 
-    lens: np.ndarray  # [B]
-    ids: np.ndarray  # [B, D]; -1 where the id is only on the device
-    parents: np.ndarray  # [B, D]
-    is_tree: bool
+    __slots__ = ("base", "drafts", "end", "fresh", "index", "placeholder", "seq", "start", "wanted")
+
+    def __init__(self, index: int, seq: SequenceState, count: int, drafts: Drafts) -> None:
+        self.index, self.seq, self.drafts, self.placeholder = index, seq, drafts, NO_SOURCE
+        rows, holdings = seq.rows, seq.holdings
+        self.start, self.num_drafts = rows.computed[seq.row], len(drafts.parents)
+        self.base = self.start + count
+        self.end = self.base + self.num_drafts
+        have, needed = seq.num_columns(), -(-self.end // rows.page_size)
+        self.num_columns = needed if needed > have else have
+        self.fresh_from = first = (
+            have if holdings.locked is holdings.anchor else holdings.anchor.end
+        )
+        self.send_from = first if first < holdings.stale_from else holdings.stale_from
+        self.encoder_len = seq.identity.encoder_len
+        self.taken_over, self.final_state, self.saved_state = None, 0, None
+        self.wanted: list[int] = []
+        self.fresh: list[Pages] = []
+        """By rule, as is `wanted`."""
+
+    def has_image(self) -> bool:
+        """Whether some of its tokens attend to later ones, in a model that is otherwise causal."""
+        spans = self.seq.identity.spans
+        has_span = any(self.start <= first < last - 1 < self.end for first, last in spans)
+        return has_span and self.seq.rows.plan.causal
 
 
-class Work(NamedTuple):
-    """A step computes each sequence's positions `[start, end)`; from `base` on they are drafts."""
+class Vectors:
+    """All of a step's sequences, each taken for a steady one. Chunks overwrite their entries."""
 
-    members: Members
-    starts: np.ndarray
-    bases: np.ndarray
+    __slots__ = ("ends", "ids", "lens", "rows")
+    rows: np.ndarray
+    lens: np.ndarray
     ends: np.ndarray
-    num_tokens: int
-    drafts: Drafts | None
-    span_ends: np.ndarray | None = None
-    """By token, if the step has an image that attends both ways."""
+    ids: np.ndarray
 
 
-def check_work(
-    plan: Plan,
-    table: SequenceTable,
-    members: Members,
-    num_tokens: Ints | int,
-    drafts: PerSequence | None,
-    draft_parents: PerSequence | None,
-) -> Work:
-    seqs, rows = members
-    if len(seqs) > plan.max_running_requests:
-        raise InvalidArgumentError(
-            f"A step of {len(seqs)} sequences exceeds "
-            f"max_running_requests={plan.max_running_requests}."
-        )
-    starts = table.computed[rows]
-    if all_ones(num_tokens, len(seqs)):
-        bases, total = starts + 1, len(seqs)
-    else:
-        counts = _check_counts(num_tokens, len(seqs))
-        bases, total = starts + counts, int(np.add.reduce(counts, dtype=np.intp))
-        unknown = (bases > table.known[rows]) & (counts > 1)
-        if np.count_nonzero(unknown):
-            i = int(unknown.argmax())
-            raise InvalidArgumentError(
-                f"{seqs[i]} cannot run {counts[i]} more tokens: their ids are not known. "
-                "Only a step of one token may run ahead of append()."
+class Work:
+    """One step, as the manager sees it. Constructing it checks it, and changes nothing.
+
+    Args:
+        num_tokens: As given to `CacheManager.prepare`.
+        newest_open: The number of the newest step that stays uncommitted beside this one.
+    """
+
+    number = 0
+    status = "prepared"
+    vectors: Vectors | None = None
+    steady: tuple[np.ndarray, np.ndarray] | None = None
+    """The rows of the steady sequences, and their lengths after the step."""
+    growing: Sequence[int] = ()
+    """The indices of the steady sequences that start a new page."""
+    renewing: Sequence[int] = ()
+    """Those of them that also move to a new state slot. See `Rows.state_is_shared`."""
+    withdrawn: frozenset[int] = frozenset()
+    """The indices of the sequences that have been released or retracted since."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        members: Members,
+        num_tokens: Any,
+        drafts: list[Drafts] | None,
+        overlap: Overlap,
+        newest_open: int,
+    ) -> None:
+        self.rows, self.drafts = members.rows, drafts
+        counts, self.num_tokens = _read_counts(num_tokens, len(members.rows))
+        lens = counts
+        if drafts is not None:
+            lens = [count + len(own.parents) for count, own in zip(counts, drafts, strict=True)]
+            self.num_tokens = sum(lens)
+        others: Sequence[int] = range(len(lens))
+        if 1 in lens:
+            others = self._find_steady(rows, members, lens, overlap, newest_open)
+            if shared := rows.state_is_shared:
+                self.renewing = [i for i in self.growing if self.rows[i] in shared]
+        self.chunks: list[Chunk] = []
+        self.grown: list[Pages] = []
+        """By rule: the fresh pages of the steady sequences that `takers` lists."""
+        has_tails = False
+        for i in others:
+            seq = rows.states[self.rows[i]]
+            self.chunks.append(
+                chunk := Chunk(i, seq, counts[i], drafts[i] if drafts else NO_DRAFTS)
             )
-    checked = _check_drafts(plan, table, members, bases, drafts, draft_parents)
-    ends = bases
-    if checked is not None:
-        ends, total = bases + checked.lens, total + int(checked.lens.sum())
-    longest = ends.item(ends.argmax()) if seqs else 0
-    if longest > plan.context_len:
-        raise InvalidArgumentError(
-            f"{seqs[ends.argmax()]} would grow to {longest} tokens, "
-            f"past context_len={plan.context_len}."
+            _check_chunk(chunk, overlap, newest_open)
+            has_tails |= seq.holdings.locked is not seq.holdings.anchor
+        if has_tails:
+            self._choose_keepers()
+
+    def _find_steady(
+        self, rows: Rows, members: Members, lens: list[int], overlap: Overlap, newest_open: int
+    ) -> Sequence[int]:
+        """Fill in the vectors, and return the indices of the other sequences."""
+        self.vectors = own = Vectors()
+        own.rows = index = members.vectors()[0]
+        numbers = rows.vectors
+        starts, own.ids, own.lens = numbers.computed[index], numbers.last_id[index], ONE
+        limits, known = numbers.steady_until[index], numbers.known[index]
+        if self.num_tokens > len(lens):
+            own.lens = np.frombuffer(array("q", lens), np.int64)
+            limits *= own.lens == ONE
+        own.ends = ends = starts + own.lens
+        if known.tobytes() != ends.tobytes():
+            is_fit = known == ends
+            if np.count_nonzero(is_late := known == starts):
+                placeholders = overlap.placeholders(index, newest_open)
+                own.ids = np.where(is_late, placeholders, own.ids)
+                is_fit |= is_late & (placeholders != NO_SOURCE)
+            limits *= is_fit  # Any other case, errors included, is left to the chunks.
+        self.steady, at_limit = (index, ends), (ends > limits).nonzero()[0]
+        indices, lengths = at_limit.tolist(), limits[at_limit].tolist()
+        if 0 not in lengths:
+            self.growing = indices
+            return ()
+        self.growing = list(itertools.compress(indices, lengths))
+        others = [i for i, length in zip(indices, lengths, strict=True) if not length]
+        is_steady = np.ones(len(lens), np.bool_)
+        is_steady[others] = False
+        self._narrow_steady(is_steady)
+        return others
+
+    def _narrow_steady(self, mask: np.ndarray) -> None:
+        assert self.steady is not None
+        rows, ends = self.steady[0][mask], self.steady[1][mask]
+        self.steady = (rows, ends) if len(rows) else None
+
+    def _choose_keepers(self) -> None:
+        """If all who borrow a private tail write in this step, the last one needs no copy."""
+        writers: collections.Counter[object] = collections.Counter()
+        for chunk in self.chunks:
+            tail, anchor = chunk.seq.holdings.locked, chunk.seq.holdings.anchor
+            if tail.is_private and tail.parent is anchor:
+                writers[tail] += 1
+                if writers[tail] == tail.locks:
+                    chunk.taken_over, chunk.fresh_from = tail, tail.end
+
+    # Its pages.
+
+    def takers(self, rule: Rule) -> Sequence[int]:
+        """The steady sequences that take a fresh page in each of the rule's groups."""
+        return self.growing if rule.is_paged else self.renewing if rule.retention.is_state else ()
+
+    def count_wanted(self, tree: Tree) -> dict[Arena, int]:
+        demand: dict[Arena, int] = {}
+        for rule in tree.rules:
+            total = len(self.takers(rule)) * rule.width
+            for chunk in self.chunks:
+                count = rule.num_wanted(chunk.seq.holdings.by_rule[rule.index], chunk)
+                chunk.wanted.append(count)
+                total += count
+            demand[rule.arena] = demand.get(rule.arena, 0) + total
+        return demand
+
+    def take_pages(self, tree: Tree) -> None:
+        """Take what `count_wanted` has counted. It must be free."""
+        for rule in tree.rules:
+            count = len(self.takers(rule)) * rule.width
+            self.grown.append(rule.take(count) if count else NO_PAGES)
+            for chunk in self.chunks:
+                count = chunk.wanted[rule.index]
+                chunk.fresh.append(rule.take(count) if count else NO_PAGES)
+
+    def fresh_pages(self, rule: int) -> Pages:
+        return sum((chunk.fresh[rule] for chunk in self.chunks), self.grown[rule])
+
+    def count_held(self, tree: Tree) -> collections.Counter[Arena]:
+        held: collections.Counter[Arena] = collections.Counter()
+        for rule in tree.rules:
+            held[rule.arena] += len(self.fresh_pages(rule.index))
+        return held
+
+    def free_pages(self, tree: Tree) -> None:
+        for rule in reversed(tree.rules):
+            rule.give(self.fresh_pages(rule.index))
+
+    def index_of(self, seq: SequenceState) -> int | None:
+        """The sequence's place in the step, unless it has none or has been withdrawn."""
+        if seq.row in self.rows and (index := self.rows.index(seq.row)) not in self.withdrawn:
+            return index
+        return None
+
+    def withdraw(self, tree: Tree, index: int) -> None:
+        """Take a sequence out, and free its fresh pages. The others can still commit."""
+        self.withdrawn |= {index}
+        for chunk in self.chunks:
+            if chunk.index == index:
+                self.chunks.remove(chunk)
+                for rule in tree.rules:
+                    rule.give(chunk.fresh[rule.index])
+                return
+        assert self.steady is not None
+        self._narrow_steady(self.steady[0] != self.rows[index])
+        for rule in tree.rules:
+            if index in (takers := self.takers(rule)):
+                first = takers.index(index) * rule.width
+                rule.give(self.grown[rule.index][first : first + rule.width])
+                del self.grown[rule.index][first : first + rule.width]
+        self.growing = [i for i in self.growing if i != index]
+        self.renewing = [i for i in self.renewing if i != index]
+
+    def updates_state_in_place(self, tree: Tree) -> bool:
+        num_steady = 0 if self.steady is None else len(self.steady[0])
+        return any(
+            num_steady > len(self.renewing)
+            or any(c.wanted[rule.index] == c.num_drafts * rule.width for c in self.chunks)
+            for rule in tree.states
         )
-    span_ends = None
-    if plan.bidirectional_images or not plan.causal:
-        span_ends = _check_spans(plan, table, Work(members, starts, bases, ends, total, checked))
-    table.grow(longest + 1)
-    return Work(members, starts, bases, ends, total, checked, span_ends)
 
 
-def _check_spans(plan: Plan, table: SequenceTable, work: Work) -> np.ndarray | None:
-    """Refuse a step that would split a span. Returns `Work.span_ends`."""
-    (seqs, rows), found = work.members, None
-    offsets = np.cumulative_sum(work.ends - work.starts, include_initial=True)
-    for i in np.flatnonzero(work.starts < table.known[rows] - plan.causal).tolist():
-        spans, start, end = seqs[i]._identity.spans, work.starts.item(i), work.ends.item(i)
-        lookahead.check_chunk(seqs[i], spans, work.bases.item(i))
-        if not plan.causal and start < spans[0][1] < end:
+def _check_chunk(chunk: Chunk, overlap: Overlap, newest_open: int) -> None:
+    seq = chunk.seq
+    known, context_len = seq.rows.known[seq.row], seq.rows.plan.context_len
+    if chunk.base > known and (count := chunk.base - chunk.start) > 1:
+        raise InvalidArgumentError(
+            f"{seq} cannot run {count} more tokens: their ids are not known. "
+            "Only a step of one token may run ahead of append()."
+        )
+    if chunk.num_drafts and (chunk.base < known or (chunk.base > known and chunk.drafts.ids)):
+        raise InvalidArgumentError(
+            f"Drafts must follow the last known token of {seq}. Run all its tokens in this step, "
+            "and pass a count in place of ids while an id is outstanding."
+        )
+    if chunk.end > context_len:
+        raise InvalidArgumentError(
+            f"{seq} would grow to {chunk.end} tokens, past context_len={context_len}."
+        )
+    if spans := seq.identity.spans:
+        lookahead.check_chunk(seq, spans, chunk.base)
+        if chunk.start < spans[0][1] < chunk.end and not seq.rows.plan.causal:
             raise InvalidArgumentError(
-                f"The prompt of {seqs[i]} would attend to the tokens after it. Run its "
+                f"The prompt of {seq} would attend to the tokens after it. Run its "
                 f"{spans[0][1]} tokens alone, as chunk_len() says."
             )
-        if plan.causal and spans and (ends := lookahead.span_ends(spans, start, end)).any():
-            found = np.zeros(work.num_tokens, np.int32) if found is None else found
-            found[offsets[i] : offsets[i + 1]] = ends
-    return found
+    if chunk.base > known or chunk.num_drafts:
+        chunk.placeholder = overlap.placeholder(seq.row, newest_open)
+    if chunk.base > known:
+        overlap.check(seq, chunk.start - known, chunk.placeholder)
 
 
-def check_accepted(work: Work, accepted: PerSequence | None) -> Accepted | None:
-    """Read which drafts were accepted. Returns None for a step without drafts."""
-    seqs, drafts = work.members.seqs, work.drafts
-    if accepted is None:
-        if drafts is None:
-            return None
-        raise InvalidArgumentError("This step has drafts: say which were accepted with accepted=.")
-    lens, paths = _ragged(accepted, len(seqs), drafts.ids.shape[1] if drafts else 0, "accepted")
-    if drafts is None:
-        return None
-    order = np.arange(paths.shape[1])
-    used = order < lens[:, None]
-    paths = np.where(used & (paths < 0), order, paths)  # A count stands for the first drafts.
-    wrong = used & (paths >= drafts.lens[:, None])
-    parents = np.take_along_axis(drafts.parents, np.where(used & ~wrong, paths, 0), axis=1)
-    wrong |= used & (parents != np.pad(paths[:, :-1], ((0, 0), (1, 0)), constant_values=-1))
-    if wrong.any():
-        i = int(wrong.any(axis=1).argmax())
-        raise InvalidArgumentError(
-            f"accepted[{i}] names drafts {paths[i, : lens[i]].tolist()}, which is not a path from "
-            f"the root through the {drafts.lens[i]} drafts of {seqs[i]}."
-        )
-    return lens, paths
-
-
-def all_ones(num_tokens: Any, num_seqs: int) -> bool:
-    if type(num_tokens) is list:
-        # Counting alone would let lists of True, or with a 1.0, through.
-        return num_tokens.count(1) == num_seqs == len(num_tokens) and (
-            not num_seqs or type(num_tokens[0]) is type(sum(num_tokens)) is int
-        )
-    return type(num_tokens) is int and num_tokens == 1
-
-
-def _check_counts(num_tokens: Any, num_seqs: int) -> np.ndarray:
-    if isinstance(num_tokens, int | np.integer):
-        num_tokens = [check_int("num_tokens", num_tokens, 1)] * num_seqs
-    counts = as_int32(num_tokens, "num_tokens")
+def _read_counts(num_tokens: Any, num_seqs: int) -> tuple[list[int], int]:
+    """Each sequence's number of tokens as a positive Python integer, and their total."""
+    counts = num_tokens
+    if type(counts) is not list:
+        if isinstance(counts, int | np.integer):
+            count = check_int("num_tokens", counts, 1)
+            return [count] * num_seqs, count * num_seqs
+        is_flat = type(counts) is np.ndarray and counts.ndim == 1 and counts.dtype.kind in "iu"
+        counts = counts.tolist() if is_flat else []
+    # Checking a list with built-in functions takes a tenth of the time of converting it.
+    if 0 < len(counts) == num_seqs and type(counts[0]) is int:
+        try:
+            if counts.count(1) == num_seqs:
+                return counts, num_seqs
+            total = sum(counts)
+        except (TypeError, ValueError):
+            total = None
+        if type(total) is int and total < 2**31 and min(counts) > 0:
+            return counts, total
+    counts = as_int32(num_tokens, "num_tokens").tolist()
     if len(counts) != num_seqs:
         raise InvalidArgumentError(f"Got {len(counts)} token counts for {num_seqs} sequences.")
-    if np.count_nonzero(counts) < num_seqs:
+    if 0 in counts:
         raise InvalidArgumentError(
-            f"num_tokens[{counts.argmin()}] is 0. Leave a sequence without work out of the step."
+            f"num_tokens[{counts.index(0)}] is 0. Leave a sequence without work out of the step."
         )
-    return counts
-
-
-def _check_drafts(
-    plan: Plan,
-    table: SequenceTable,
-    members: Members,
-    bases: np.ndarray,
-    drafts: PerSequence | None,
-    draft_parents: PerSequence | None,
-) -> Drafts | None:
-    if drafts is None:
-        if draft_parents is not None:
-            raise InvalidArgumentError("draft_parents needs drafts.")
-        return None
-    seqs, width = members.seqs, plan.num_draft_tokens
-    lens, ids = _ragged(drafts, len(seqs), width, "drafts")
-    if not lens.any():
-        return None
-    known = table.known[members.rows]
-    misplaced = (lens > 0) & ((bases < known) | ((bases > known) & (ids[:, 0] >= 0)))
-    if misplaced.any():
-        raise InvalidArgumentError(
-            f"Drafts must follow the last known token of {seqs[misplaced.argmax()]}. Run all its "
-            "tokens in this step, and pass a count in place of ids while an id is outstanding."
-        )
-    chain = np.broadcast_to(np.arange(width) - 1, ids.shape)
-    if draft_parents is None:
-        return Drafts(lens, ids, chain, False)
-    parents = _check_parents(draft_parents, lens, width)
-    parents = np.where(np.arange(width) < lens[:, None], parents, chain)
-    return Drafts(lens, ids, parents, bool((parents != chain).any()))
-
-
-def _check_parents(draft_parents: Any, lens: np.ndarray, width: int) -> np.ndarray:
-    try:
-        # Shifted by one, since `_ragged` takes no negatives. Any that remain go out of range.
-        shifted = [np.asarray(parents) + 1 for parents in draft_parents]
-        shifted = [np.where(parents < 0, width + 1, parents) for parents in shifted]
-    except (TypeError, ValueError) as error:
-        raise InvalidArgumentError("draft_parents must hold a list per sequence.") from error
-    given, parents = _ragged(shifted, len(lens), width, "draft_parents")
-    used = np.arange(width) < lens[:, None]
-    wrong = (given != lens) | (used & ((parents < 0) | (parents > np.arange(width)))).any(axis=1)
-    if wrong.any():
-        raise InvalidArgumentError(
-            f"draft_parents[{wrong.argmax()}] must give, for each of its {lens[wrong.argmax()]} "
-            "drafts, an earlier draft's index or -1."
-        )
-    return parents - 1
-
-
-def _ragged(items: Any, num_seqs: int, width: int, what: str) -> tuple[np.ndarray, np.ndarray]:
-    """Read a list or a count per sequence into lengths and `[num_seqs, width]`, padded with -1."""
-    if hasattr(items, "__array__"):
-        items = np.asarray(items).tolist()
-    if not isinstance(items, collections.abc.Sized) or len(items) != num_seqs:
-        raise InvalidArgumentError(f"{what} needs one entry for each of the {num_seqs} sequences.")
-    lens, is_list, flat = [], [], []
-    for item in items:  # type: ignore[attr-defined]
-        item = item.tolist() if hasattr(item, "tolist") else item
-        is_list.append(isinstance(item, list | tuple | range))
-        lens.append(len(item) if is_list[-1] else check_int(f"A count in {what}", item))
-        if is_list[-1]:
-            flat.extend(item)
-    if max(lens, default=0) > width:
-        raise InvalidArgumentError(
-            f"{what} has {max(lens)} drafts for one sequence, but at most {width} are possible. "
-            "The plan's num_draft_tokens sets the limit."
-        )
-    counts = np.array(lens, np.intp)
-    padded = np.full((num_seqs, width), -1, np.intp)
-    spans = Spans(np.arange(num_seqs), counts * 0, counts * np.array(is_list, np.intp))
-    padded[spans.index] = as_int32(flat, what)
-    return counts, padded
+    return counts, sum(counts)

@@ -44,6 +44,10 @@ class Bucket:
     owner: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     """The plan's sizes, so that a cache can refuse a step that was prepared for another."""
 
+    def __hash__(self) -> int:
+        # A bucket is hashed for every call of a jitted step, and to find a step's fields.
+        return hash((self.kind, self.num_tokens, self.num_entries))
+
     @property
     def is_decode(self) -> bool:
         return self.kind in ("decode", "shared_decode")

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from kvjax.errors import PlanError
 from kvjax.planning.dtypes import number_format
 from kvjax.planning.formats import Format
-from kvjax.planning.layers import LayerSpec, Retention, Role
+from kvjax.planning.layers import LayerSpec, Role
 from kvjax.planning.number_formats.base import NumberFormat
 from kvjax.planning.plans import Group, Route
+from kvjax.planning.retention import Retention
 
 MAX_SPLIT_GROUPS = 6
 """Layers are split into equal groups, so that they can share pages, only up to this many groups:
@@ -107,8 +108,7 @@ def _sort(members: Iterator[Member]) -> list[list[Member]]:
     alike = collections.defaultdict(list)
     for member in members:
         alike[member.contents, member.retention].append(member)
-    order = ("full", "window", "chunked", "encoder", "state")
-    return sorted(alike.values(), key=lambda group: order.index(group[0].retention.kind))
+    return sorted(alike.values(), key=lambda group: group[0].retention.order)
 
 
 def _split_evenly(groups: list[list[Member]]) -> list[list[Member]]:
@@ -117,7 +117,7 @@ def _split_evenly(groups: list[list[Member]]) -> list[list[Member]]:
     Dealing in turn gives each position of a repeating pattern its own group, so a model can still
     scan over the repeats. Groups of state or of encoder output stay whole.
     """
-    can_split = [group[0].retention.kind not in ("state", "encoder") for group in groups]
+    can_split = [group[0].retention.is_paged for group in groups]
     sizes: dict[Contents, int] = collections.defaultdict(int)
     for group in itertools.compress(groups, can_split):
         sizes[group[0].contents] = math.gcd(sizes[group[0].contents], len(group))

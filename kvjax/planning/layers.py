@@ -3,51 +3,11 @@
 import dataclasses
 import math
 import numbers
-from typing import Literal, TypeVar
-
-import numpy as np
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.dtypes import number_format
-from kvjax.planning.formats import MHA, MLA, Format, RecurrentState, check_fields
-from kvjax.planning.limits import MAX_CONTEXT_LEN
-
-Length = TypeVar("Length", int, np.ndarray)
-
-
-@dataclasses.dataclass(frozen=True)
-class Retention:
-    """Which of a sequence's tokens a layer still needs.
-
-    `full` needs all, `window` the last `num_tokens` (the query's own included), `chunked` those
-    since the last multiple of `num_tokens`. `state` needs one recurrent state, taken at exactly
-    the current length. `encoder` needs the whole encoder output and none of the decoder's tokens.
-    """
-
-    kind: Literal["full", "window", "chunked", "state", "encoder"] = "full"
-    num_tokens: int = 0
-
-    def __post_init__(self) -> None:
-        if self.kind not in ("full", "window", "chunked", "state", "encoder"):
-            raise InvalidArgumentError(
-                f"A retention is full, window, chunked, state or encoder, not {self.kind!r}."
-            )
-        low, high = (1, MAX_CONTEXT_LEN) if self.is_local else (0, 0)
-        check_fields(self, low, high, "num_tokens")
-
-    @property
-    def is_local(self) -> bool:
-        """Whether old tokens are dropped as the sequence grows."""
-        return self.kind in ("window", "chunked")
-
-    def first_needed(self, length: Length) -> Length:
-        """The first position that the token at position `length` attends to."""
-        if self.kind == "window":
-            start = length - (self.num_tokens - 1)
-            return start * (start > 0)
-        if self.kind == "chunked":
-            return length - length % self.num_tokens
-        return length * 0
+from kvjax.planning.formats import MHA, MLA, Format, RecurrentState
+from kvjax.planning.retention import Retention
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +31,7 @@ class Role:
             )
         if self.format.is_state and self.retention == Retention():
             object.__setattr__(self, "retention", Retention("state"))
-        if self.format.is_state != (self.retention == Retention("state")):
+        if self.format.is_state != self.retention.is_state:
             raise InvalidArgumentError(
                 f"Role {self.name!r} has the retention {self.retention}. A RecurrentState, and "
                 'nothing else, has Retention("state").'
@@ -106,7 +66,7 @@ class LayerSpec:
             if not isinstance(value, kinds):
                 expected = " or ".join(kind.__name__ for kind in kinds)
                 raise InvalidArgumentError(f"A layer's {name} is {expected}, not {value!r}.")
-        if self.retention.kind in ("state", "encoder"):
+        if not self.retention.is_paged:
             raise InvalidArgumentError(
                 "A layer's retention is full, window or chunked. For recurrent state or encoder "
                 "output, give `state` or `cross_attention`."

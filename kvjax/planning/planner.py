@@ -59,7 +59,7 @@ class Planner:
             share=not any(fixed),
         )
         self.groups = self.stages[0].groups
-        self.kinds = [group.retention.kind for group in self.groups]
+        self.scopes = [group.retention.scope for group in self.groups]
         self.layouts = [self._smallest_layouts(stage) for stage in self.stages]
         self.sizers = list(map(self._sizer, self.stages, self.layouts))
 
@@ -126,8 +126,8 @@ class Planner:
     def _arena_pages(self, counts: Counts) -> list[int]:
         """The pages of each arena, the reserved one included."""
         pages = [1] * len(self.stages[0].arena_names)
-        for group, kind, units in zip(self.groups, self.kinds, counts.units, strict=True):
-            pages[group.arena] += units if kind == "state" else units // self.options.page_size
+        for group, scope, units in zip(self.groups, self.scopes, counts.units, strict=True):
+            pages[group.arena] += units if scope == "state" else units // self.options.page_size
         return pages
 
     def _table(self, counts: Counts) -> tuple[int, int, int]:
@@ -135,12 +135,12 @@ class Planner:
         options = self.options
         spare = SPARE_COLUMNS + options.num_draft_tokens
         longest, num_requests = self.context_len, counts.num_requests
-        if "full" in self.kinds:
+        if "full" in self.scopes:
             # A sequence cannot outgrow the pool, so a long context costs a small plan nothing.
-            arena = self.groups[self.kinds.index("full")].arena
+            arena = self.groups[self.scopes.index("full")].arena
             longest = min(longest, (self._arena_pages(counts)[arena] - 1) * options.page_size)
         num_columns = -(-max(longest + spare, self.max_encoder_len) // options.page_size)
-        tokens = [n for n, kind in zip(counts.units, self.kinds, strict=True) if kind != "state"]
+        tokens = [n for n, scope in zip(counts.units, self.scopes, strict=True) if scope != "state"]
         if options.max_running_requests is None and tokens:
             row_bytes = 4 * len(tokens) * num_columns
             page_bytes = max(sizer.total_bytes(counts.units) for sizer in self.sizers)
@@ -162,7 +162,7 @@ class Planner:
         """The bytes on the fullest stage, or infinity if int32 cannot address them."""
         pages = self._arena_pages(counts)
         _, num_rows, num_columns = self._table(counts)
-        num_tables = len(self.kinds) - self.kinds.count("state")
+        num_tables = len(self.scopes) - self.scopes.count("state")
         most = 0
         for stage, layouts in zip(self.stages, self.layouts, strict=True):
             total = 4 * (num_tables * num_rows * num_columns + record_size(self.options.platform))
@@ -177,8 +177,8 @@ class Planner:
         return not _is_viable(counts) or self._needed_bytes(counts) <= budget
 
     def _check_addressable(self, num_tokens: int) -> None:
-        slides = "window" in self.kinds or "chunked" in self.kinds
-        if "full" in self.kinds or (slides and self.options.max_window_tokens is None):
+        slides = "local" in self.scopes
+        if "full" in self.scopes or (slides and self.options.max_window_tokens is None):
             raise PlanError(
                 f"max_total_tokens={num_tokens:,} needs more slots than the {MAX_INDEX:,} that "
                 "int32 can address in one pool, over all its layers. Lower it."
@@ -219,7 +219,7 @@ class Planner:
     def _step_tokens(self, counts: Counts, num_requests: int) -> int:
         """A step's tokens need room in every group that holds the decoder's tokens."""
         pages = self._arena_pages(counts)
-        arenas = [g.arena for g in self.groups if g.retention.kind not in ("state", "encoder")]
+        arenas = [g.arena for g in self.groups if g.retention.is_paged]
         room = [(pages[a] - 1) // arenas.count(a) * self.options.page_size for a in arenas]
         # Recurrent state takes no room for tokens, so there the limit is merely generous.
         unpaged = max(self.context_len, min(self.context_len * num_requests, 1 << 20))

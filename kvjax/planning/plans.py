@@ -9,8 +9,9 @@ import xxhash
 
 from kvjax.planning.buckets import Bucket, StepLimits, list_buckets, record_size
 from kvjax.planning.formats import Format
-from kvjax.planning.layers import LayerSpec, Retention
+from kvjax.planning.layers import LayerSpec
 from kvjax.planning.layout import PoolLayout
+from kvjax.planning.retention import Retention, Scope
 from kvjax.planning.sizes import format_bytes
 from kvjax.planning.spec import ModelSpec
 
@@ -133,7 +134,7 @@ class Plan:
 
     @property
     def num_tables(self) -> int:
-        return sum(group.retention.kind != "state" for group in self.groups)
+        return sum(not group.retention.is_state for group in self.groups)
 
     @property
     def table_bytes(self) -> int:
@@ -152,7 +153,7 @@ class Plan:
     @property
     def bytes_per_token(self) -> int:
         """One token's KV on one device, over all layers that store any, before padding."""
-        return self._payload_bytes("full", "window", "chunked")
+        return self._payload_bytes("full", "local")
 
     @property
     def state_bytes_per_request(self) -> int:
@@ -164,27 +165,27 @@ class Plan:
         for layer, routes in enumerate(self.routes):
             yield from ((layer, route) for route in routes.values() if route.owner)
 
-    def _payload_bytes(self, *kinds: str) -> int:
+    def _payload_bytes(self, *scopes: Scope) -> int:
         return sum(
             self.pools[route.pool].row_bytes
             for _, route in self.stored_routes()
-            if self.groups[route.group].retention.kind in kinds
+            if self.groups[route.group].retention.scope in scopes
         )
 
     @functools.cached_property
     def buckets(self) -> tuple[Bucket, ...]:
         """Every shape that a step can have, in the order in which `prepare` tries them."""
-        kinds = [group.retention.kind for group in self.groups]
+        scopes = [group.retention.scope for group in self.groups]
         limits = StepLimits(
             page_size=self.page_size,
             max_tokens=self.max_step_tokens,
             max_seqs=self.max_running_requests,
             num_columns=self.table_shape[1],
-            num_tables=len(kinds) - kinds.count("state"),
-            num_states=kinds.count("state"),
+            num_tables=len(scopes) - scopes.count("state"),
+            num_states=scopes.count("state"),
             num_draft_tokens=self.num_draft_tokens,
-            has_encoder="encoder" in kinds,
-            shared_prefix=self.platform == "gpu" and "full" in kinds,
+            has_encoder="encoder" in scopes,
+            shared_prefix=self.platform == "gpu" and "full" in scopes,
             has_images=self.bidirectional_images,
             owner=(self._fingerprint(),),
         )

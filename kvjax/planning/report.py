@@ -2,10 +2,8 @@
 
 from typing import NamedTuple
 
-from kvjax.planning.layers import Retention
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.plans import Plan
-from kvjax.planning.sizing import window_pages
 
 
 class Item(NamedTuple):
@@ -39,19 +37,11 @@ def requests_that_fit(plan: Plan, length: int) -> int:
         return 0
     pages = [0] * len(plan.arenas)
     for group in plan.groups:
-        pages[group.arena] += _pages_held(plan, group.retention, length)
+        pages[group.arena] += group.retention.pages_in_decode(
+            length, plan.max_encoder_len, plan.page_size
+        )
     fitting = ((a.num_pages - 1) // each for a, each in zip(plan.arenas, pages, strict=True))
     return min(plan.max_running_requests, *fitting)
-
-
-def _pages_held(plan: Plan, retention: Retention, length: int) -> int:
-    """The most pages that one request holds while it decodes up to `length`."""
-    if retention.kind == "state":
-        return 1
-    if retention.kind == "encoder":
-        length = plan.max_encoder_len
-    whole = -(-length // plan.page_size)
-    return min(whole, window_pages(retention, plan.page_size)) if retention.is_local else whole
 
 
 def _num_slots(pool: PoolLayout) -> int:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from kvjax.planning.layers import Retention
 from kvjax.planning.limits import MAX_INDEX
 from kvjax.planning.options import PlanOptions
+from kvjax.planning.retention import Retention, Scope
 
 TYPICAL_LEN = 4096
 """The length assumed for a request, unless `request_len` or a short context says otherwise."""
@@ -23,7 +23,6 @@ FEW_REQUESTS = 8
 MIN_DEFAULT_REQUESTS, MAX_DEFAULT_REQUESTS = 2048, 4096
 REQUESTS_PER_CONTEXT = 512
 """Between those bounds, the default is this many requests for each whole context that fits."""
-_LOCAL = ("window", "chunked")
 
 
 class Counts(NamedTuple):
@@ -38,16 +37,6 @@ def largest(high: int, fits: Callable[[int], bool]) -> int:
     if fits(high):
         return high
     return bisect.bisect_left(range(1, high), True, key=lambda number: not fits(number))
-
-
-def window_pages(retention: Retention, page_size: int) -> int:
-    """The most pages that a decoding sequence holds in a window or chunked group.
-
-    The window can straddle pages, and the manager keeps the page before it for prefix reuse.
-    """
-    if retention.kind == "chunked" and retention.num_tokens % page_size == 0:
-        return retention.num_tokens // page_size + 1
-    return -(-(retention.num_tokens + 1) // page_size) + 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +59,7 @@ class Sizer:
             usual = REQUESTS_PER_CONTEXT * uniform // self.context_len
             num_requests = min(num_requests, max(MIN_DEFAULT_REQUESTS, usual))
         num_tokens = min(uncapped, self.options.max_total_tokens or uncapped)
-        if self.options.max_window_tokens and not self._has("full") and self._has(*_LOCAL):
+        if self.options.max_window_tokens and not self._has("full") and self._has("local"):
             num_tokens = min(num_tokens, self.options.max_window_tokens)
         units = self._units(num_tokens, num_requests, num_states)
         return Counts(self._align(num_tokens), num_requests, units)
@@ -90,15 +79,15 @@ class Sizer:
         return self._align(num_tokens + self.options.page_size - 1)
 
     @functools.cached_property
-    def _kinds(self) -> set[str]:
-        return {retention.kind for retention in self.retentions}
+    def _scopes(self) -> set[Scope]:
+        return {retention.scope for retention in self.retentions}
 
-    def _has(self, *kinds: str) -> bool:
-        return not self._kinds.isdisjoint(kinds)
+    def _has(self, *scopes: Scope) -> bool:
+        return not self._scopes.isdisjoint(scopes)
 
-    def _bytes(self, *kinds: str) -> int:
+    def _bytes(self, *scopes: Scope) -> int:
         pairs = zip(self.retentions, self.unit_bytes, strict=True)
-        return sum(size for retention, size in pairs if retention.kind in kinds)
+        return sum(size for retention, size in pairs if retention.scope in scopes)
 
     @functools.cached_property
     def _typical_len(self) -> int:
@@ -136,7 +125,7 @@ class Sizer:
         if options.max_mamba_cache_size:
             num_states = options.max_mamba_cache_size // options.dp
             return min(most, max(1, num_states // self._states_per_request)), num_states
-        has_tokens = self._has("full", *_LOCAL)
+        has_tokens = self._has("full", "local")
         if options.mamba_full_memory_ratio and has_tokens and (options.reuse or not asked):
             return self._split_by_ratio(budget, most)
         if not asked and options.max_total_tokens:
@@ -163,16 +152,16 @@ class Sizer:
     def _uniform_tokens(self, budget: int, num_requests: int, num_states: int) -> int:
         """The tokens that fit beside the states, if every layer kept all of them."""
         rest = budget - self._bytes("state") * (num_states + self._extra_states(num_requests))
-        return max(0, rest) // max(1, self._bytes("full", *_LOCAL))
+        return max(0, rest) // max(1, self._bytes("full", "local"))
 
     def _tokens(self, budget: int, num_requests: int, num_states: int | None) -> int:
         options = self.options
-        if not self._has("full", *_LOCAL):
+        if not self._has("full", "local"):
             fits = self._cost(0, num_requests, num_states) <= budget
             return min(MAX_INDEX, num_requests * self._round_up(self.context_len)) * fits
         ratio = options.swa_full_tokens_ratio
         if ratio and self._has("full") and num_states is not None and not self._has("encoder"):
-            full, local = self._bytes("full"), self._bytes(*_LOCAL)
+            full, local = self._bytes("full"), self._bytes("local")
             uniform = self._uniform_tokens(budget, num_requests, num_states)
             if not local:
                 return min(MAX_INDEX, uniform)
@@ -192,12 +181,12 @@ class Sizer:
         cached = num_tokens / self._typical_len if options.reuse else 0.0
         units = []
         for retention in self.retentions:
-            if retention.kind == "state":
+            if retention.is_state:
                 spare = max(0, int(cached) - num_requests) if self._has("full") else 0
                 wanted = num_requests * self._states_per_request + spare
                 count = wanted if num_states is None else num_states
                 units.append(count + self._extra_states(num_requests))
-            elif retention.kind == "encoder":
+            elif retention.is_encoder:
                 wanted = int(max(running, cached)) * self._round_up(self.max_encoder_len)
                 units.append(self._align(options.max_encoder_tokens or wanted))
             elif retention.is_local:
@@ -217,7 +206,7 @@ class Sizer:
             return options.max_window_tokens
         if options.swa_full_tokens_ratio:
             return math.floor(num_tokens * options.swa_full_tokens_ratio)
-        window = options.page_size * window_pages(retention, options.page_size)
+        window = options.page_size * retention.pages_in_decode(MAX_INDEX, 0, options.page_size)
         window += options.num_draft_tokens
         step = self._round_up(options.max_step_tokens or min(PREFILL_LEN, self.context_len))
         return min(num_tokens, int(num_windows * window) + step)

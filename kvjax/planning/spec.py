@@ -7,8 +7,9 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.planning.dtypes import canonical_dtype
 from kvjax.planning.formats import MHA, check_fields
 from kvjax.planning.hf.model import read_model
-from kvjax.planning.layers import LayerSpec, Retention
+from kvjax.planning.layers import LayerSpec
 from kvjax.planning.limits import MAX_CONTEXT_LEN, MAX_LAYERS, check_int
+from kvjax.planning.retention import Retention
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

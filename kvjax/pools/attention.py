@@ -159,11 +159,11 @@ def _check_nothing_is_shared(site: Site) -> None:
 
 def ragged_batch(site: Site, causal: bool, sees_images: bool) -> RaggedBatch:
     """One device's batch as the kernels take it."""
-    batch, kind = site.batch, site.plan.groups[site.place.group].retention.kind
+    batch, retention = site.batch, site.plan.groups[site.place.group].retention
     assert site.table is not None
-    kv_lens = batch.encoder_lens if kind == "encoder" else batch.seq_lens
+    kv_lens = batch.encoder_lens if retention.is_encoder else batch.seq_lens
     assert kv_lens is not None
-    is_shared = batch.bucket.kind == "shared_decode" and kind == "full"
+    is_shared = batch.bucket.kind == "shared_decode" and retention.is_full
     is_tree = batch.tree_mask is not None and causal
     return RaggedBatch(
         site.table.req_to_token,
@@ -209,15 +209,15 @@ def _visibility(site: Site, causal: bool, window: int | None) -> dict[str, Any]:
     retention = site.plan.groups[site.place.group].retention
     if window is not None:
         window = check_int("window", window, 1)
-    if retention.kind == "window":
-        if window is not None and window > retention.num_tokens:
+    if retention.window is not None:
+        if window is not None and window > retention.window:
             raise InvalidArgumentError(
-                f"Layer {site.place.layer} keeps only {retention.num_tokens} tokens, so it cannot "
+                f"Layer {site.place.layer} keeps only {retention.window} tokens, so it cannot "
                 f"attend to window={window}."
             )
-        window = window or retention.num_tokens
+        window = window or retention.window
     return {
-        "causal": causal and retention.kind != "encoder",
+        "causal": causal and not retention.is_encoder,
         "window": window,
-        "chunk": retention.num_tokens if retention.kind == "chunked" else None,
+        "chunk": retention.chunk,
     }

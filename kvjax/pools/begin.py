@@ -1,7 +1,6 @@
 """Applies a step's changes on one device, and works out where its tokens go."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,6 +9,7 @@ from kvjax.manager.inputs import StepFields, StepInputs
 from kvjax.pallas.ragged import find_segments
 from kvjax.planning.buckets import Bucket
 from kvjax.planning.plans import Plan
+from kvjax.planning.retention import Retention
 from kvjax.pools import records
 from kvjax.pools.base import Pool
 from kvjax.pools.batch import Batch, draft_ancestry
@@ -71,7 +71,7 @@ def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket
             page = table.req_to_token.at[fields.rows[seq], column].get(mode="clip")
         return jnp.where(real, page * plan.page_size + offset, -1)
 
-    kinds = [group.retention.kind for group in plan.groups]
+    retentions = [group.retention for group in plan.groups]
     return Batch(
         token_ids=fields.token_ids,
         positions=positions,
@@ -80,11 +80,11 @@ def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket
         query_start_loc=jnp.pad(jnp.cumsum(fields.query_lens), (1, 0)),
         rows=fields.rows,
         slots=tuple(
-            None if table is None or kind == "encoder" else token_slots(table)
-            for table, kind in zip(tables, kinds, strict=True)
+            token_slots(table) if table is not None and retention.is_paged else None
+            for table, retention in zip(tables, retentions, strict=True)
         ),
-        state_slots=_by_group(kinds, fields.state_slots.swapaxes(1, 2)),
-        draft_slots=_by_group(kinds, fields.draft_slots),
+        state_slots=_by_group(retentions, fields.state_slots.swapaxes(1, 2)),
+        draft_slots=_by_group(retentions, fields.draft_slots),
         draft_lens=fields.draft_lens if bucket.num_drafts else jnp.zeros_like(fields.rows),
         tree_mask=tree_mask,
         encoder_lens=fields.encoder_lens if bucket.has_encoder else None,
@@ -97,9 +97,9 @@ def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket
     )
 
 
-def _by_group(kinds: list[Any], by_state_group: Array) -> tuple[Array | None, ...]:
+def _by_group(retentions: list[Retention], by_state_group: Array) -> tuple[Array | None, ...]:
     rows = iter(by_state_group)
-    return tuple(next(rows) if kind == "state" else None for kind in kinds)
+    return tuple(next(rows) if retention.is_state else None for retention in retentions)
 
 
 def encoder_slots(table: ReqToTokenPool, batch: Batch, page_size: int, num_tokens: int) -> Array:

@@ -102,7 +102,7 @@ class KVCache:
         )
         tables = tuple(
             None
-            if group.retention.kind == "state"
+            if group.retention.is_state
             else ReqToTokenPool(allocate(plan.table_shape, "int32", PER_REPLICA, where), kernels)
             for group in plan.groups
         )

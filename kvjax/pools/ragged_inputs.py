@@ -68,7 +68,7 @@ def _obstacle(site: Site) -> str | None:
         return (
             f"{pages.num_kv_heads} KV heads of {layout.kv_dtype} on a device do not fill its tiles"
         )
-    if site.plan.groups[site.place.group].retention.kind == "chunked":
+    if site.plan.groups[site.place.group].retention.chunk is not None:
         return "it has no chunked attention"
     if attends_within_images(site):
         return "it cannot attend both ways inside an image"

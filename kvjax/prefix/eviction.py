@@ -1,50 +1,51 @@
 """Freeing cached pages: only in the arena that is short, and only the shortfall."""
 
-from kvjax.allocators.ledger import PageLedger
-from kvjax.prefix.nodes import Node
-from kvjax.prefix.radix import KEPT, SPARE, Lane, RadixTree
+from kvjax.errors import OutOfPagesError
+from kvjax.prefix.rules.base import Arena
+from kvjax.prefix.rules.partial import SPARE, PartialRule
+from kvjax.prefix.tree import Tree
 
 
-def make_room(tree: RadixTree, ledger: PageLedger, count: int) -> None:
-    """Evict until `count` pages of `ledger` are free. That many must be available.
+def num_available(tree: Tree, arena: Arena) -> int:
+    """Pages that are free or evictable."""
+    count = arena.free.num_free + tree.num_idle_columns * arena.full_width
+    for rule in tree.partial:
+        if rule.arena is arena:
+            count += rule.num_evictable
+    return count
+
+
+def check_available(tree: Tree, arena: Arena, count: int, num_returned: int = 0) -> None:
+    """Raise unless `count` pages can be had, once `num_returned` others have been given back."""
+    available = num_available(tree, arena)
+    if (shortfall := count - available - num_returned) > 0:
+        free = arena.free.num_free
+        raise OutOfPagesError(
+            f"Group {arena.name!r} needs {count} pages; {free + num_returned} are free and "
+            f"{available - free} evictable, {shortfall} short. Release or retract a "
+            "sequence, run fewer tokens, or plan more memory.",
+            shortfall,
+            arena.name,
+        )
+
+
+def make_room(tree: Tree, arena: Arena, count: int) -> None:
+    """Evict until `count` pages of `arena` are free. That many must be available.
 
     Spare window pages and states go first, then the tails of leaves, and kept ones last: without
     them, the full-attention pages before them would be of no use.
     """
-    if (shortfall := count - len(ledger.free)) <= 0:
-        return
-    num_full = tree.num_full[ledger]
-    if (lane := tree.lane_of.get(ledger)) is not None:
-        _evict_with_lane(tree, lane, count, num_full)
-        return
-    while shortfall > 0:
-        leaf = tree.leaves.first()
-        assert leaf is not None
-        tree.drop_tail(leaf, shortfall // num_full or 1)
-        shortfall = count - len(ledger.free)
-
-
-def _evict_with_lane(tree: RadixTree, lane: Lane, count: int, num_full: int) -> None:
-    ledger, in_use = lane.ledger, []
-    while (shortfall := count - len(ledger.free)) > 0:
-        node = lane.queue.first()
-        is_spare = node is not None and lane.queue.rank(node)[0] == SPARE
-        leaf = tree.leaves.first() if num_full and not is_spare else None
-        if leaf is not None:
-            tree.drop_tail(leaf, shortfall // (num_full + len(lane.tracks)) or 1)
+    free, queue = arena.free, arena.queue
+    while (shortfall := count - free.num_free) > 0:
+        item = queue.first() if tree.partial else None
+        is_spare = item is not None and queue.rank(item)[0] == SPARE
+        if arena.full_width and not is_spare and (leaf := tree.leaves.first()) is not None:
+            tree.cut_tail(leaf, shortfall // arena.paged_width or 1)
             continue
-        assert node is not None
-        if is_spare or not _all_held(lane, node):
-            tree.drop_front(node, lane, shortfall // len(lane.tracks) or 1)
-        else:
-            lane.queue.discard(node)
-            in_use.append(node)
-    for node in in_use:
-        # Evicting these would have freed nothing. They count as just used.
-        if node.pages and tree.has_pages(node, lane):
-            node.last_used = tree.clock
-            lane.queue.put(node, (KEPT, tree.policy.rank(node)))
-
-
-def _all_held(lane: Lane, node: Node) -> bool:
-    return all(lane.ledger.holders[node.pages[t]].all() for t in lane.tracks)
+        assert item is not None
+        node, rule = item[0], tree.rules[item[1]]
+        assert isinstance(rule, PartialRule)
+        rule.evict(node, shortfall)
+        tree.report_change(node)
+        if not any(node.pages):
+            tree.prune(node)

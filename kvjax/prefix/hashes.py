@@ -1,6 +1,7 @@
 """Chained SHA-256 names for pages, which are the same in every process."""
 
 import hashlib
+import itertools
 from collections.abc import Mapping
 
 from kvjax.errors import InvalidArgumentError
@@ -22,7 +23,7 @@ def get_hash_str(token_ids: Ints, prior_hash: str | None = None) -> str:
 
 
 def chain(
-    prior: bytes, data: bytearray | memoryview, page_bytes: int, marks: Mapping[int, bytes]
+    prior: bytes, data: memoryview, page_bytes: int, marks: Mapping[int, bytes]
 ) -> list[bytes]:
     """A digest for each page of `data`. `marks` holds what else some pages depend on, by index."""
     digests = []
@@ -32,11 +33,20 @@ def chain(
     return digests
 
 
-def node_digests(node: Node, prior: bytes, page_bytes: int) -> list[bytes]:
-    """A digest for each of the node's columns. A root has one, which starts the chain."""
-    if node.parent is None:
-        return [root_digest(node.edge)]
-    return chain(prior, node.key, page_bytes, {0: node.edge[page_bytes:]})
+def node_digests(node: Node, page_bytes: int) -> list[bytes]:
+    """A digest for each of the node's columns. A root has one, which starts the chain.
+
+    They are computed when first asked for, and then stay with the node.
+    """
+    unknown = list(itertools.takewhile(lambda each: each.digests is None, node.ancestry()))
+    for each in reversed(unknown):
+        if each.parent is None:
+            each.digests = [root_digest(each.edge)]
+        else:
+            prior = node_digests(each.parent, page_bytes)[-1]
+            each.digests = chain(prior, each.key, page_bytes, {0: each.edge[page_bytes:]})
+    assert node.digests is not None
+    return node.digests
 
 
 def root_digest(namespace: bytes) -> bytes:

@@ -7,7 +7,7 @@ length, so that two different identities cannot have the same encoding.
 import dataclasses
 import hashlib
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,6 +35,18 @@ class EncoderInput:
 
     num_tokens: int
     digest: str | bytes
+
+
+class Identity(NamedTuple):
+    """What a request was admitted with, besides its tokens."""
+
+    namespace: bytes
+    content: tuple[Content, ...]
+    marks: dict[int, bytes]
+    encoder_len: int
+    priority: int
+    spans: tuple[tuple[int, int], ...] = ()
+    """The ranges of tokens that attend both ways: each image, or a prompt that is not causal."""
 
 
 def content_digest(*arrays: Any) -> bytes:

@@ -1,65 +1,79 @@
-"""The tree's nodes and the keys that are matched against them.
+"""The tree's nodes, and what others can be told about them.
 
 Positions here are *columns*: indices of pages within a sequence.
 """
 
-import dataclasses
+import sys
+from array import array
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from kvjax.allocators.ledger import PageLedger
-from kvjax.planning.layers import Length, Retention
+from kvjax.allocators.free_list import Pages
 
-if TYPE_CHECKING:
-    from kvjax.prefix.cold import Residency
-
-NO_PAGES = np.empty(0, np.intp)
-NO_PAGES.flags.writeable = False
+NEVER = sys.maxsize
+"""A column or length that no sequence reaches."""
+NO_KEY = memoryview(b"")
+NO_PAGES: Pages = array("i")
+"""Shared by all that have none, so never add to it in place."""
 
 
 class Node:
     """The run of columns `[start, end)` that follows its parent's.
 
-    `pages[t]` holds track `t`'s pages for the node's *last* `len(pages[t])` columns, so a hole is
-    always at the front. A window keeps the tail that it needs, and a recurrent state is the one
-    entry of the last column. A root has no columns; its only pages are an encoder's.
+    `pages[r]` holds rule `r`'s device pages for the node's *last* columns, so a hole is always at
+    the front. A recurrent state counts as the last column. A root has no columns, and its only
+    pages are an encoder's.
     """
 
     __slots__ = (
         "children",
         "created",
+        "digests",
         "edge",
         "end",
-        "host",
-        "is_junction",
+        "host_pages",
+        "is_branch",
+        "is_private",
+        "kept_from",
         "key",
         "last_used",
+        "locks",
+        "num_device_children",
+        "on_device",
         "pages",
         "parent",
-        "pins",
         "priority",
         "start",
         "uses",
     )
-    host: "Residency"
-    """Its host pages, and its children that have left the device. Set only with a host tier."""
 
     def __init__(
-        self, parent: "Node | None", edge: bytes, key: bytearray, end: int, num_tracks: int
+        self, parent: "Node | None", edge: bytes, key: memoryview, end: int, num_rules: int
     ) -> None:
         self.parent = parent
         self.edge = edge
         """The node's name among its siblings: its first page and any mark, or its namespace."""
         self.key = key
+        """The ids of its columns, as `PrefixKey` has them."""
         self.start: int = parent.end if parent else 0
         self.end: int = end
         self.children: dict[bytes, Node] = {}
-        self.pages = [NO_PAGES] * num_tracks
-        self.pins = 0
-        """Sequences whose shared prefix ends here. Their ancestors are safe as non-leaves."""
-        self.is_junction = False
+        self.pages = [NO_PAGES] * num_rules
+        self.kept_from = [NEVER] * num_rules
+        """By rule: from this column on, its pages let a request resume where one ended or
+        branched. The pages before it are *spare*: a sequence merely passed them."""
+        self.host_pages: list[np.ndarray] = []
+        """By group: a page of the host tier for each column, 0 for a hole. May be left empty."""
+        self.digests: list[bytes] | None = None
+        self.on_device = False
+        """False for a node that stays only for its host pages, or for those of its descendants."""
+        self.num_device_children = 0
+        self.is_private = False
+        """A private node has no key, so no request can match it. It goes with its last lock."""
+        self.locks = 0
+        """The sequences that use this node or one of its descendants."""
+        self.is_branch = False
         """Whether a request has branched off at `end`, which makes it a place worth resuming at."""
         self.uses: float = 0
         self.created = self.last_used = self.priority = 0
@@ -71,76 +85,42 @@ class Node:
             yield node
             node = node.parent
 
+    def is_needed_by_host(self, column: int) -> bool:
+        """Whether a descendant, or a host page from `column` on, depends on the node's key."""
+        if self.children or not self.host_pages:
+            return bool(self.children)
+        return any(np.count_nonzero(pages[column - self.start :]) for pages in self.host_pages)
+
     def __repr__(self) -> str:
-        return f"Node(columns=[{self.start}, {self.end}), pins={self.pins})"
+        return f"Node(columns=[{self.start}, {self.end}), locks={self.locks})"
 
 
-@dataclasses.dataclass(frozen=True)
-class Track:
-    """One group, as the tree sees it."""
+class TreeListener:
+    """Is told of changes to the nodes that requests can match. `rule` is a rule's index."""
 
-    name: str
-    retention: Retention
-    ledger: PageLedger
-    page_size: int
+    def came_on_device(self, node: Node) -> None:
+        """The node is new, or was only on the host. Its pages follow."""
 
-    def first_column(self, end: Length) -> Length:
-        """The first column that a sequence needs in order to go on from column `end`."""
-        if self.retention.kind == "state":
-            return end - (end > 0)
-        return self.retention.first_needed(end * self.page_size) // self.page_size
+    def gained(self, node: Node, rule: int, pages: Pages) -> None:
+        """The node has more device pages."""
 
+    def losing(self, node: Node, rule: int) -> None:
+        """The node is about to lose its first device pages of a window, a state or an encoder."""
 
-@dataclasses.dataclass(slots=True)
-class PrefixKey:
-    """The columns `[start, end)` of a sequence, as bytes. It views the tokens: do not keep it."""
+    def cutting(self, node: Node, column: int) -> None:
+        """The node is about to lose all its device pages from `column` on."""
 
-    data: memoryview
-    start: int
-    end: int
-    page_bytes: int
-    marks: dict[int, bytes]
-    """See `identity.page_marks`. A marked column always starts a node."""
+    def split(self, upper: Node, lower: Node) -> None:
+        """`upper` is a new parent that has taken over the first columns of `lower`."""
 
-    @classmethod
-    def of(
-        cls,
-        tokens: np.ndarray,
-        start: int,
-        end: int,
-        page_size: int,
-        marks: dict[int, bytes],
-        pairs: bool = False,
-    ) -> "PrefixKey":
-        """Cut a key from a sequence's int32 `tokens`. With `pairs`, each joins its successor."""
-        first, last = start * page_size, end * page_size
-        ids = tokens[first:last]
-        if pairs:
-            ids = np.stack([ids, tokens[first + 1 : last + 1]], axis=1).ravel()
-        return cls(ids.data.cast("B"), start, end, page_size * (8 if pairs else 4), marks)
+    def changed(self, node: Node) -> None:
+        """The node has lost device pages, columns or children, or has absorbed its parent."""
 
-    def edge(self, column: int) -> bytes:
-        offset = (column - self.start) * self.page_bytes
-        page = self.data[offset : offset + self.page_bytes].tobytes()
-        return page + self.marks.get(column, b"") if self.marks else page
+    def removed(self, node: Node) -> None:
+        """The node has left the tree."""
 
-    def run_end(self, column: int) -> int:
-        """Where a node that starts at `column` has to end at the latest."""
-        if not self.marks:
-            return self.end
-        return min(self.end, next((mark for mark in self.marks if mark > column), self.end))
+    def host_changed(self, node: Node, group: int, offsets: np.ndarray, is_stored: bool) -> None:
+        """The columns at these offsets from the node's start have entered or left the host."""
 
-    def run(self, start: int, end: int) -> bytearray:
-        size = self.page_bytes
-        return bytearray(self.data[(start - self.start) * size : (end - self.start) * size])
-
-    def agrees_until(self, node: Node) -> int:
-        """The first column, from the node's start on, that the key and the node do not share."""
-        offset = (node.start - self.start) * self.page_bytes
-        if (end := self.run_end(node.start)) > node.end:
-            end = node.end
-        mine = self.data[offset : offset + (end - node.start) * self.page_bytes]
-        if node.key.startswith(mine):
-            return end
-        differs = np.frombuffer(mine, np.int32) != np.frombuffer(node.key, np.int32, len(mine) // 4)
-        return node.start + int(differs.argmax()) * 4 // self.page_bytes
+    def was_reset(self) -> None:
+        """The tree has been replaced by an empty one."""

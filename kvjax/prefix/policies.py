@@ -7,7 +7,8 @@ from typing import Any
 from xxhash import xxh3_64_intdigest
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.prefix.nodes import Node, PrefixKey
+from kvjax.prefix.keys import PrefixKey
+from kvjax.prefix.nodes import Node
 
 BLOCK_TOKENS = 512
 """The shortest prefix in the history. The others are 2, 4, 8, ... times as long."""
@@ -76,8 +77,8 @@ class Adaptive(Policy):
     def _prefix_hashes(self, namespace: bytes, key: PrefixKey) -> list[int]:
         """Chained over the last few tokens of each prefix, which is enough for a ranking."""
         names, name = [], xxh3_64_intdigest(namespace)
-        data, size = key.data, self._block_columns * key.page_bytes
-        while size <= len(data):
+        data, size, total = key.data, self._block_columns * key.page_bytes, key.end * key.page_bytes
+        while size <= total:
             names.append(name := xxh3_64_intdigest(data[size - 64 : size], name))
             size *= 2
         return names

@@ -1,18 +1,21 @@
 """Draws the tree as text. Token ids, salts and digests are private, so none is shown."""
 
+from collections.abc import Iterable
+
 from kvjax.planning.limits import check_int
 from kvjax.prefix.nodes import Node
-from kvjax.prefix.radix import RadixTree
+from kvjax.prefix.tree import Tree
 
 
-def format_tree(tree: RadixTree, page_size: int, max_nodes: int) -> str:
+def format_tree(tree: Tree, max_nodes: int) -> str:
     max_nodes = check_int("max_nodes", max_nodes, 1)
     lines: list[str] = []
-    stack = [(root, f"namespace {i}", "") for i, root in enumerate(tree.roots.values())][::-1]
+    roots = _on_device(tree.roots.values())
+    stack = [(root, f"namespace {i}", "") for i, root in enumerate(roots)][::-1]
     while stack and len(lines) < max_nodes:
         node, lead, indent = stack.pop()
-        lines.append(lead + _describe(tree, node, page_size))
-        for i, child in enumerate(reversed(node.children.values())):
+        lines.append(lead + _describe(tree, node))
+        for i, child in enumerate(reversed(_on_device(node.children.values()))):
             branch, below = ("├─ ", "│  ") if i else ("└─ ", "   ")
             stack.append((child, indent + branch, indent + below))
     if stack:
@@ -20,10 +23,18 @@ def format_tree(tree: RadixTree, page_size: int, max_nodes: int) -> str:
     return "\n".join(lines) or "(empty)"
 
 
-def _describe(tree: RadixTree, node: Node, page_size: int) -> str:
-    span = f"tokens {node.start * page_size}..{node.end * page_size}" if node.parent else ""
-    pairs = zip(tree.tracks, node.pages, strict=True)
-    facts = [f"{track.name}={len(pages)}" for track, pages in pairs if len(pages)]
-    if node.pins:
-        facts.append(f"pinned by {node.pins}")
+def _on_device(nodes: Iterable[Node]) -> list[Node]:
+    return [node for node in nodes if node.on_device]
+
+
+def _describe(tree: Tree, node: Node) -> str:
+    size = tree.page_size
+    span = f"tokens {node.start * size}..{node.end * size}" if node.parent else ""
+    facts = [
+        f"{group.name}={len(node.pages[rule.index]) // rule.width}"
+        for group, rule in zip(tree.groups, tree.rule_of, strict=True)
+        if node.pages[rule.index]
+    ]
+    if ending_here := node.locks - sum(child.locks for child in node.children.values()):
+        facts.append(f"pinned by {ending_here}")
     return f"{span}  {', '.join(facts)}".rstrip()

@@ -12,7 +12,7 @@ from jax import Array
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.inputs import StepInputs
 from kvjax.manager.manager import CacheManager
-from kvjax.manager.steps import Step
+from kvjax.manager.step import Step
 from kvjax.pallas.checks import as_indices
 from kvjax.planning import ModelSpec
 from kvjax.pools import device

@@ -12,8 +12,8 @@ import numpy as np
 
 from kvjax.errors import InvalidArgumentError, StorageError
 from kvjax.manager import CacheManager, Sequence
-from kvjax.manager import handover as books
-from kvjax.manager.guard import Guard, exclusive
+from kvjax.manager.guard import Guarded, exclusive
+from kvjax.manager.manager import books_of
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.limits import check_int
 from kvjax.pools.storage import put_rows, take_rows
@@ -22,6 +22,7 @@ from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
 from kvjax.tiers.in_step import InStep
 from kvjax.tiers.keys import NO_MASK, binding, masked, needs_migration, page_key, split
 from kvjax.tiers.page_format import padded, page_formats
+from kvjax.tiers.placement.moving import Move, check_named
 from kvjax.tiers.storage import Bytes
 from kvjax.tiers.values import HEADER_BYTES, decode_value, encode_value
 
@@ -31,7 +32,7 @@ _PREAMBLE_BYTES = HEADER_BYTES + 8 + 32 + 32  # the length, the binding, the seq
 _PREAMBLE_KEY = hashlib.sha256(b"kvjax sequence").digest()
 
 
-class Handover:
+class Handover(Guarded):
     """Moves sequences between processes. How the bytes travel is up to you.
 
     Both managers need a `weight_version` that names the weights. The two sides must agree in it,
@@ -39,8 +40,6 @@ class Handover:
     With several processes a side, each moves its own shards. `replica` and `device_pages` are as
     for `Tiers`.
     """
-
-    _guard: Guard
 
     def __init__(
         self,
@@ -51,8 +50,9 @@ class Handover:
         device_pages: DevicePages | None = None,
     ) -> None:
         self._device = reach_device(manager, cache, replica, device_pages)
-        books.check_named(manager)
-        self._manager, self._guard = manager, manager._guard
+        check_named(manager)
+        super().__init__(books_of(manager).guard)
+        self._manager = manager
         self._in_step = InStep(self._device, manager.step_log)
         self._formats = page_formats(manager.plan, self._device)
         self._arenas = [group.arena for group in manager.plan.groups]
@@ -62,14 +62,14 @@ class Handover:
         """All that `seq` needs to go on from `seq.num_computed`. It waits for the device."""
         self._device.check(cache)
         self._in_step.check(cache)
-        pages, length = books.outgoing(self._manager, seq), seq.num_computed
-        digest = books.digest(self._manager, seq, length)
+        move, length = Move(self._manager, seq, "exported"), seq.num_computed
+        pages, digest = move.outgoing(), move.digest(length)
         with outside_any_mesh():
             bound = self._binding(cache, self._manager.weight_version)
             preamble = length.to_bytes(8, "little") + masked(*split(bound)) + digest
             values = [encode_value(_PREAMBLE_KEY, [np.frombuffer(preamble, np.uint8)])]
             for group, arena in enumerate(self._arenas):
-                used = books.used_in_last_page(self._manager, seq, group)
+                used = move.used_in_last_page(group)
                 for i, page in enumerate(self._read(cache, arena, pages[group], used)):
                     values.append(encode_value(_key(bound, group, digest, i), page))
         return b"".join(values)
@@ -83,7 +83,7 @@ class Handover:
         Raises:
             OutOfPagesError: Some group is short of `error.shortfall` pages.
         """
-        books.reserve(self._manager, seq, check_int("num_tokens", num_tokens, 1))
+        Move(self._manager, seq, "given KV").reserve(check_int("num_tokens", num_tokens, 1))
 
     @exclusive
     def receive(self, cache: Cache, seq: Sequence, data: Bytes, *, migrate: bool = False) -> Cache:
@@ -101,15 +101,15 @@ class Handover:
         """
         self._device.check(cache)
         self._in_step.check(cache, wait=False)
-        books.check_receiver(self._manager, seq)
+        move = Move(self._manager, seq, "given KV")
         if not isinstance(data, Bytes):
             raise InvalidArgumentError(
                 f"data must be bytes from export, not {type(data).__name__}."
             )
         with outside_any_mesh():
-            length, payloads = self._verify(cache, seq, memoryview(data).cast("B"), migrate)
-            incoming = books.reserve(self._manager, seq, length)
-            for arena, pages, sent in zip(self._arenas, incoming.pages, payloads, strict=True):
+            length, payloads = self._verify(cache, move, memoryview(data).cast("B"), migrate)
+            incoming = move.reserve(length)
+            for arena, pages, sent in zip(self._arenas, incoming, payloads, strict=True):
                 page_format, wanted = self._formats[arena], sent[len(sent) - len(pages) :]
                 for span, size in page_format.batches(len(pages)):
                     blocks = page_format.new_blocks(size)
@@ -117,7 +117,7 @@ class Handover:
                         page_format.unpack(payload, [block[row] for block in blocks])
                     cache = self._device.scatter(cache, arena, padded(pages[span], size), blocks)
             cache = self._in_step.note_load(cache)
-        books.accept(self._manager, seq)
+        move.accept()
         return cache
 
     def _read(
@@ -150,7 +150,7 @@ class Handover:
                 yield split(self._binding(cache, name))[0] + NO_MASK
 
     def _verify(
-        self, cache: Any, seq: Sequence, data: memoryview, migrate: bool
+        self, cache: Any, move: Move, data: memoryview, migrate: bool
     ) -> tuple[int, list[list[memoryview]]]:
         """The exported length, and each group's payloads."""
         preamble = decode_value(
@@ -167,16 +167,16 @@ class Handover:
                 "KV dtype, fp8 scales or shard. If kvjax 0.1.0 exported it from this very model, "
                 "pass migrate=True."
             )
-        if preamble[40:] != (digest := books.digest(self._manager, seq, length)):
+        if preamble[40:] != (digest := move.digest(length)):
             raise StorageError(
-                f"The exported sequence has other ids, salt, adapter or content than {seq}."
+                f"The exported sequence has other ids, salt, adapter or content than {move.seq}."
             )
         payloads: list[list[memoryview]] = []
         start = _PREAMBLE_BYTES
-        for group, columns in enumerate(books.columns(self._manager, seq, length)):
-            size = self._formats[self._arenas[group]].page_bytes
+        for group, arena in enumerate(self._arenas):
+            size = self._formats[arena].page_bytes
             payloads.append([])
-            for i in range(len(columns)):
+            for i in range(len(move.columns(group, length))):
                 value = data[start : (start := start + HEADER_BYTES + size)]
                 payloads[-1].append(decode_value(_key(bound, group, digest, i), value, size))
         if start != len(data):

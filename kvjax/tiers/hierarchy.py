@@ -12,9 +12,8 @@ from typing import Any, Self, TypeVar
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager import CacheManager, Sequence
-from kvjax.manager.guard import Guard, exclusive
-from kvjax.manager.tiering import Policies, Tiering, check_manager
-from kvjax.manager.transfers import Agree, Copy, PrefetchPolicy, WritePolicy
+from kvjax.manager.guard import Guarded, exclusive, mending
+from kvjax.manager.manager import books_of
 from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
 from kvjax.tiers.host_pool import HostPool
 from kvjax.tiers.in_step import InStep
@@ -22,6 +21,8 @@ from kvjax.tiers.keys import binding, needs_migration
 from kvjax.tiers.migration import WithUnmaskedPages
 from kvjax.tiers.opening import open_storage
 from kvjax.tiers.page_format import check_storable, page_formats
+from kvjax.tiers.placement.tiering import Policies, Tiering, check_manager
+from kvjax.tiers.placement.transfers import Agree, Copy, PrefetchPolicy, WritePolicy
 from kvjax.tiers.ram import size_host_pool
 from kvjax.tiers.ranks import choose_agreement
 from kvjax.tiers.storage import Storage
@@ -34,7 +35,7 @@ Cache = TypeVar("Cache")
 _POLL_SECONDS = 0.02
 
 
-class Tiers:
+class Tiers(Guarded):
     """Keeps prefixes in host memory and storage, and brings them back for new sequences.
 
     Call `sync` once per step, after admitting and before `prepare`. A tier that fails or is late
@@ -61,7 +62,6 @@ class Tiers:
         device_pages: Replaces the reads and writes of device memory, if another framework owns it.
     """
 
-    _guard: Guard
     _manager: CacheManager
     _pool: HostPool
     _in_step: InStep
@@ -96,7 +96,8 @@ class Tiers:
             raise InvalidArgumentError("storage_timeout must be a positive number of seconds.")
         plan, agree = manager.plan, choose_agreement(manager.plan, cache, device, agree)
         formats = page_formats(plan, device)
-        self._manager, self._guard, self._is_closed = manager, manager._guard, False
+        super().__init__(books_of(manager).guard)
+        self._manager, self._is_closed = manager, False
         self._owns_storage = not isinstance(storage, Storage)
         with outside_any_mesh():
             num_pages = size_host_pool(plan, formats, host_memory, host_ratio, agree)
@@ -105,8 +106,8 @@ class Tiers:
                 self._storage = WithUnmaskedPages(open_storage(storage))
             self._pool = pool = HostPool(device, formats, num_pages)
 
-        self._calls, self._in_step = None, InStep(device, manager.step_log)
-        self._has_refused_copy = False
+        self._calls = None
+        self._in_step, self._has_refused_copy = InStep(device, manager.step_log), False
         if storage is not None:
             self._calls = StorageCalls(plan, self._storage, pool, self._bind, storage_timeout)
         self._tiering = Tiering(
@@ -136,8 +137,7 @@ class Tiers:
 
     def is_loading(self, seq: Sequence) -> bool:
         """Whether to leave `seq` out of the next step. Running it anyway forgoes the fetch."""
-        self._manager._table.check_own(seq)
-        return self._tiering.is_loading(seq)
+        return self._tiering.is_loading(self._tiering.books.rows.state_of(seq))
 
     @exclusive
     def flush(self, cache: Cache) -> Cache:
@@ -172,7 +172,7 @@ class Tiers:
             self._bind()
             self._storage.migrate()
 
-    @exclusive
+    @mending
     def close(self) -> None:
         """Finish the writes that have started, free the host tier and stop the threads.
 
@@ -242,12 +242,11 @@ class Tiers:
             self._pool.cache = None
 
     def _check_scales(self, cache: Any) -> None:
-        index = self._tiering.index
         is_new = any(pool.scale_shape for pool in self._manager.plan.pools) and (
             self._in_step.has_new_scales(
                 cache,
-                has_pages_to_save=bool(index.unsaved),
-                has_host_pages=any(len(each.free) < each.capacity for each in index.ledgers),
+                has_pages_to_save=bool(self._tiering.offloader.unsaved),
+                has_host_pages=any(ledger.num_used for ledger in self._tiering.index.arenas),
             )
         )
         if is_new and self._calls is not None:

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.manager.transfers import Copy
 from kvjax.tiers.device_pages import CachePages, DevicePages
 from kvjax.tiers.mapped_pages import free_unused_pages
 from kvjax.tiers.page_format import PageFormat, padded
+from kvjax.tiers.placement.transfers import Copy
 from kvjax.tiers.split_pages import SplitPages
 
 logger = logging.getLogger("kvjax.tiers")

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.manager.transfers import Agree
 from kvjax.planning.plans import Plan
 from kvjax.planning.ram import available_ram
 from kvjax.planning.sizes import format_bytes, parse_bytes
 from kvjax.tiers.mapped_pages import free_unused_pages
 from kvjax.tiers.page_format import PageFormat
+from kvjax.tiers.placement.transfers import Agree
 
 _DEFAULT_RATIO, _DEFAULT_SHARE_OF_RAM, _MAX_SHARE_OF_RAM = 2.0, 0.25, 0.9
 _MAX_PAGES = 2**31 - 2

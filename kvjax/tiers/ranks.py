@@ -7,9 +7,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.manager.transfers import Agree
 from kvjax.planning.plans import Plan
 from kvjax.tiers.device_pages import CachePages, DevicePages
+from kvjax.tiers.placement.transfers import Agree
 
 
 def choose_agreement(plan: Plan, cache: Any, device: DevicePages, given: Agree | None) -> Agree:

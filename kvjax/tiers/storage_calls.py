@@ -11,19 +11,20 @@ import itertools
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from kvjax.errors import StorageError
-from kvjax.manager.remote import MAX_READS, MAX_WRITES
-from kvjax.manager.transfers import Outcome, Run
 from kvjax.planning.plans import Plan
 from kvjax.tiers.host_pool import HostPool
 from kvjax.tiers.keys import page_key
 from kvjax.tiers.loans import Loan
 from kvjax.tiers.page_format import PageFormat, padded
+from kvjax.tiers.placement.remote import MAX_READS, MAX_WRITES
+from kvjax.tiers.placement.transfers import Outcome, Run
 from kvjax.tiers.storage import Bytes, DatedKey, Storage, now_in_microseconds
 from kvjax.tiers.values import decode_value, encode_value
 from kvjax.tiers.workers import Workers, run_job
@@ -43,7 +44,7 @@ of writes, which knows whole prefixes, counts as a use."""
 
 
 class StorageCalls:
-    """The manager's `Store`, over a back end and the host pool."""
+    """The `Store` of `placement`, over a back end and the host pool."""
 
     def __init__(
         self,
@@ -59,6 +60,7 @@ class StorageCalls:
         self._readers = Workers("kvjax-read", num_threads=8, max_queued=2 * MAX_READS)
         self._writers = Workers("kvjax-write", num_threads=MAX_WRITES, max_queued=2 * MAX_WRITES)
         self.running: set[concurrent.futures.Future] = set()
+        self._loans: weakref.WeakSet[Loan] = weakref.WeakSet()
         self._avoid_until, self._num_errors = 0.0, 0
         self._unreadable: set[str] = set()
         """Keys whose values could be neither read nor deleted, and so are written over."""
@@ -75,11 +77,18 @@ class StorageCalls:
     def rebind(self) -> None:
         self._bound = b""
 
+    def cancel_all(self) -> None:
+        for future in self.running:
+            future.cancel()
+        for loan in list(self._loans):
+            loan.end()
+        self.running.clear()
+
     def pages_per_call(self, group: int) -> int:
         return self._format(group).batch_sizes[-1]
 
     def lookup(self, group: int, digests: Sequence[bytes]) -> "_Call":
-        is_full = self.plan.groups[group].retention.kind == "full"
+        is_full = self.plan.groups[group].retention.is_full
 
         def job(bound: bytes) -> Outcome:
             keys = [self._key(bound, group, digest, _NO_USE) for digest in digests]
@@ -152,7 +161,9 @@ class StorageCalls:
 
     def _lend(self, group: int, host_pages: np.ndarray, to_fill: bool) -> Loan:
         pages = padded(host_pages, self._format(group).batch_size(len(host_pages)))
-        return Loan(self.pool.arenas[self.plan.groups[group].arena].access(pages, to_fill=to_fill))
+        loan = Loan(self.pool.arenas[self.plan.groups[group].arena].access(pages, to_fill=to_fill))
+        self._loans.add(loan)
+        return loan
 
     def _start(
         self,
@@ -177,7 +188,7 @@ class StorageCalls:
 
     def _dates(self, group: int, columns: np.ndarray, date: int) -> list[int]:
         """Each column is older than the one before, and a window or state than full attention."""
-        is_full = self.plan.groups[group].retention.kind == "full"
+        is_full = self.plan.groups[group].retention.is_full
         return (date - 2 * columns.astype(np.int64) - (not is_full)).tolist()
 
     # On the threads.

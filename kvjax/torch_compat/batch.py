@@ -10,7 +10,6 @@ from torch import Tensor
 
 from kvjax.manager import Step
 from kvjax.manager.inputs import StepFields
-from kvjax.manager.spans import Spans
 from kvjax.planning.plans import Plan
 from kvjax.pools.routing import group_index
 from kvjax.torch_compat.memory import Memory
@@ -74,7 +73,7 @@ def begin_step(memory: Memory, step: Step, is_repeat: bool) -> TorchBatch:
         if wide["entries", name].size:
             rows, columns, pages = on["entries", name]
             table[rows, columns] = pages.int()
-        is_encoder = plan.groups[group].retention.kind == "encoder"
+        is_encoder = plan.groups[group].retention.is_encoder
         longest = int((fields.encoder_lens if is_encoder else fields.seq_lens).max())
         block_table[name] = table[:, : -(-longest // plan.page_size)][on["rows"]]
     for arena in range(len(plan.arenas)):
@@ -120,15 +119,15 @@ def upload(
 def table_entries(plan: Plan, fields: StepFields) -> Iterator[tuple[str, np.ndarray]]:
     """For each group with a table, the rows, columns and pages `[3, n]` that the step changes."""
     for name, number in _numbered(plan, states=False):
-        starts = fields.entry_starts[number].astype(np.intp)
-        spans = Spans(fields.rows, starts, starts + fields.entry_counts[number])
-        rows = fields.rows.repeat(fields.entry_counts[number])
-        yield name, np.stack([rows, spans.columns(), fields.entries[number, : len(rows)]])
+        starts, counts = fields.entry_starts[number], fields.entry_counts[number]
+        rows = fields.rows.repeat(counts)
+        columns = np.arange(len(rows)) + (starts + counts - counts.cumsum()).repeat(counts)
+        yield name, np.stack([rows, columns, fields.entries[number, : len(rows)]])
 
 
 def _numbered(plan: Plan, *, states: bool) -> list[tuple[str, int]]:
     """The state groups or the others, each with its place in a step's fields."""
-    names = [group.name for group in plan.groups if (group.retention.kind == "state") == states]
+    names = [group.name for group in plan.groups if (group.retention.is_state) == states]
     return [(name, number) for number, name in enumerate(names)]
 
 
@@ -152,7 +151,7 @@ def _host_arrays(
         wide[key] = np.concatenate([wide[key], pairs[:, wanted]], axis=1)
 
     for name, number in _numbered(plan, states=False):
-        is_encoder = groups[name].retention.kind == "encoder"
+        is_encoder = groups[name].retention.is_encoder
         wide["slots", name] = _encoder_slots(plan, step, name) if is_encoder else step.slots(name)
         add("copies", name, fields.copies[number])
         add("moves", name, fields.moves[number])

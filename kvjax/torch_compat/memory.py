@@ -86,7 +86,7 @@ def leaf_layouts(plan: Plan) -> dict[Leaf, tuple[tuple[int, ...], torch.dtype]]:
         if pool.scale_shape:
             layouts[index, "scales"] = pool.scale_shape, torch.float32
     for index, group in enumerate(plan.groups):
-        if group.retention.kind != "state":
+        if not group.retention.is_state:
             layouts[index, "table"] = plan.table_shape, torch.int32
     return layouts
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvjax.errors import InvalidArgumentError, SequenceError, UnsupportedError
 from kvjax.manager import CacheManager, Sequence, Step
-from kvjax.manager.sequences import as_list
+from kvjax.manager.sequence import as_list
 from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.pools.base import BufferInfos
 from kvjax.pools.checks import check_type
@@ -147,7 +147,7 @@ class SGLangPool:
         """Copy slots in all of a group's layers, with scales and index keys. They may overlap."""
         views = self._views
         chosen = views.plan.groups[group_index(views.plan, group)]
-        is_state = chosen.retention.kind == "state"
+        is_state = chosen.retention.is_state
         end = views.plan.arenas[chosen.arena].num_pages * (1 if is_state else views.plan.page_size)
         targets = check_ids("tgt_loc", tgt_loc, end, views.device)
         sources = check_ids("src_loc", src_loc, end, views.device)
@@ -236,7 +236,7 @@ class SGLangAllocator:
                 "Plan a lower context_len or max_running_requests."
             )
         self._manager, self._views = manager, views
-        names = [group.name for group in plan.groups if group.retention.kind != "state"]
+        names = [group.name for group in plan.groups if not group.retention.is_state]
         if not names:
             raise UnsupportedError("This model keeps only state. Use TorchKVCache.begin.")
         self.token_tables = {name: views.page_table(name) for name in names}

@@ -107,7 +107,7 @@ class TorchKVCache:
         """A view of a group's request table: int32 `[rows, pages]`."""
         index = group_index(self.plan, group)
         name = self.plan.groups[index].name
-        if self.plan.groups[index].retention.kind == "state":
+        if self.plan.groups[index].retention.is_state:
             raise InvalidArgumentError(f"Group {name!r} holds state, so it has no table.")
         return self.memory.view(f"the table {name!r}", lambda: self.memory.leaf((index, "table")))
 

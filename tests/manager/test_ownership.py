@@ -240,20 +240,24 @@ def test_reset_retracts_sequences_and_forgets_prefixes():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda ledger, page: ledger.free.take(1), "is lost"),
+        (lambda rule, held, node: rule.arena.free.take(1), "is lost"),
         (
-            lambda ledger, page: ledger.free.give(page),
+            lambda rule, held, node: rule.arena.free.give(held.pages[-1:]),
             "doubly owned. Owners: Sequence.1.*free list",
         ),
-        (lambda ledger, page: ledger.hold(page), "other holders.*Sequence"),
-        (lambda ledger, page: ledger.uncache(page), "not cached as the ledger says.*Node"),
+        (
+            lambda rule, held, node: node.pages[0].extend(held.pages[-1:]),
+            "doubly owned. Owners: Sequence.1.*Node",
+        ),
+        (lambda rule, held, node: held.pages.insert(0, held.pages.pop(1)), "its shared prefix"),
+        (lambda rule, held, node: setattr(node.parent, "locks", 2), "wrong lock count"),
     ],
 )
 def test_audit_names_the_owner(damage, message):
     sim = Simulation(tiny_plan())
-    sim.prefill(sim.admit(list(range(9))))
-    table = sim.manager._table
-    damage(table.ledgers[0], table.held(0, 0)[:1])
+    sim.prefill(request := sim.admit(list(range(9))))
+    holdings = sim.books.rows.state_of(request.seq).holdings
+    damage(sim.books.tree.rules[0], holdings.by_rule[0], holdings.anchor)
     with pytest.raises(kvjax.AuditError, match=message):
         sim.manager.audit()
 

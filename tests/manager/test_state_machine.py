@@ -3,6 +3,7 @@
 import collections
 import random
 
+import numpy as np
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -14,9 +15,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from kvjax.allocators.ledger import PageLedger
-from kvjax.manager import packing, sharing
+from kvjax.manager import sharing, upload
 from kvjax.prefix.policies import POLICY_NAMES
+from kvjax.prefix.rules.paged import PagedRule
+from kvjax.prefix.rules.whole import StateRule
 from tests.support.random_ops import RandomOps
 from tests.support.simulation import MODELS, tiny_plan
 
@@ -38,7 +40,7 @@ def machine_for(model):
             interval=st.sampled_from([4, 1, 256]),
         )
         def create(self, page_size, room, own_window_pool, policy, reuse, interval, **options):
-            if own_window_pool and model in ("full+window", "mixed"):
+            if own_window_pool and model in ("full+window", "full+3 windows", "mixed"):
                 options["max_window_tokens"] = 48
             plan = tiny_plan(model, page_size=page_size, num_pages=room // page_size, **options)
             self.sim = RandomOps(plan, policy=policy, reuse=reuse, checkpoint_interval=interval)
@@ -95,12 +97,19 @@ def test_random_operations_reach_the_hard_cases():
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (PageLedger, "must_copy", lambda self, pages: pages < 0),
-        (packing, "_slot_moves", lambda table, rows: {}),
-        (sharing, "reusable_end", lambda tree, node: (node.end, None)),
+        (PagedRule, "copied", lambda self, held, write: held.pages[:0]),
+        (StateRule, "is_shared", staticmethod(lambda held: False)),
+        (upload, "_slot_moves", lambda work, rule: np.zeros((2, 0, rule.width), int)),
+        (sharing, "last_resumable", lambda tree, node, limit: (limit, None)),
         (sharing.Sharing, "invalidate", lambda *arguments: None),
     ],
-    ids=["no copy on write", "no moves", "hits ignore holes", "stale weights"],
+    ids=[
+        "no copy on write",
+        "shared state written",
+        "no moves",
+        "hits ignore holes",
+        "stale weights",
+    ],
 )
 def test_the_model_notices_a_broken_manager(monkeypatch, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)

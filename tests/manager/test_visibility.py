@@ -4,7 +4,7 @@ import pytest
 
 import kvjax
 from kvjax.manager import GroupStats
-from kvjax.manager.tiering import Tiering
+from kvjax.tiers.placement.tiering import Tiering
 from tests.support.simulation import Simulation, tiny_plan
 
 SECRET = 987654
@@ -31,13 +31,11 @@ def test_statistics_of_groups_that_share_a_free_list(sim):
 def test_the_tree_prints(sim):
     assert sim.manager.format_tree().splitlines() == [
         "namespace 0",
-        "└─ tokens 0..8  full=2, window=2",
-        "   └─ tokens 8..12  full=1, window=1",
-        "      └─ tokens 12..16  full=1, window=1",
-        "         ├─ tokens 16..20  full=1, window=1",
-        "         └─ tokens 16..20  full=1, window=1, pinned by 1",
+        "└─ tokens 0..16  full=4, window=4",
+        "   ├─ tokens 16..20  full=1, window=1",
+        "   └─ tokens 16..20  full=1, window=1, pinned by 1",
     ]
-    assert sim.manager.format_tree(max_nodes=2).endswith("… and 4 more nodes")
+    assert sim.manager.format_tree(max_nodes=2).endswith("… and 2 more nodes")
 
 
 def test_nothing_printed_or_logged_shows_a_prompt_or_salt(sim, caplog):

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from kvjax.manager.manager import CacheManager
-from kvjax.manager.steps import stack_inputs
+from kvjax.manager.step import stack_inputs
 from kvjax.planning import MHA, LayerSpec
 from kvjax.pools.attention import attend
 from kvjax.pools.batch import fill_token_ids

@@ -16,7 +16,7 @@ import numpy as np
 
 from kvjax.manager.inputs import StepInputs
 from kvjax.manager.manager import CacheManager
-from kvjax.manager.steps import stack_inputs
+from kvjax.manager.step import stack_inputs
 from kvjax.planning import MHA, MLA, ModelSpec
 from kvjax.pools import device
 from kvjax.pools.attention import attend, select_tokens

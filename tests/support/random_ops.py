@@ -6,7 +6,6 @@ import contextlib
 import pytest
 
 import kvjax
-from kvjax.prefix.eviction import make_room
 from tests.support.simulation import Job, Simulation
 
 VOCABULARY = 3
@@ -219,8 +218,7 @@ class RandomOps(Simulation):
         for request in list(self.requests):
             self.release(request)
         self.assert_nothing_held()
-        for ledger in self.manager._table.ledgers:
-            make_room(self.manager._tree, ledger, ledger.capacity)
+        self.evict_device()
         self.manager.audit()
         assert self.manager.stats().num_nodes == 0
 

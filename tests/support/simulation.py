@@ -12,7 +12,9 @@ import numpy as np
 
 import kvjax
 from kvjax import MHA, LayerSpec, ModelSpec, RecurrentState, Retention, StateTensor
+from kvjax.manager.manager import books_of
 from kvjax.planning import plan as make_plan
+from kvjax.prefix.eviction import make_room, num_available
 
 POISON = -1
 HEADS = MHA(1, 8, 8)
@@ -27,6 +29,7 @@ MODELS = {
     "chunked": (CHUNKED,),
     "recurrent": (RECURRENT,),
     "full+window": (FULL, WINDOW),
+    "full+3 windows": (FULL, WINDOW, WINDOW, WINDOW),
     "full+recurrent": (FULL, RECURRENT),
     "mixed": (FULL, WINDOW, CHUNKED, RECURRENT),
     "encoder-decoder": (LayerSpec(HEADS, cross_attention=HEADS),),
@@ -44,6 +47,12 @@ def tiny_plan(model="full", *, page_size=4, num_pages=24, context_len=64, pair_k
     options |= more
     plan = make_plan(spec, max_total_tokens=num_pages * page_size, page_size=page_size, **options)
     return dataclasses.replace(plan, pair_keys=pair_keys)
+
+
+def evict_all(manager):
+    tree = books_of(manager).tree
+    for arena in tree.arenas:
+        make_room(tree, arena, num_available(tree, arena))
 
 
 def mix(*values):
@@ -142,6 +151,8 @@ class Flight:
     jobs: list
     weights: int
     results: list | None = None
+    views: dict | None = None
+    """By group, the page table and the slots that the host gave for it."""
 
 
 class Simulation:
@@ -154,6 +165,13 @@ class Simulation:
         self.weights = 0
         self.sampled, self.newest = [], 0
         """The requests of the newest committed step, and its number."""
+
+    @property
+    def books(self):
+        return books_of(self.manager)
+
+    def evict_device(self):
+        evict_all(self.manager)
 
     def running(self):
         return [request for request in self.requests if request.seq.status == "running"]
@@ -245,7 +263,7 @@ class Simulation:
         computed = request.seq.num_computed
         forgets = {group.retention.kind for group in self.plan.groups} - {"full", "encoder"}
         assert computed == expected or (forgets and computed < request.known)
-        if request.seq._anchor is None:
+        if not self.books.rows.state_of(request.seq).publishes:
             request.values = request.values[:computed]
         else:
             request.values = request.continued([], request.tokens[:computed], self.weights)
@@ -276,6 +294,11 @@ class Simulation:
         step = self.manager.prepare(seqs, counts, **options)
         self.flights.append(Flight(step, jobs, self.weights))
         self.check_tokens(step, jobs)
+        self.flights[-1].views = {
+            g: (step.page_table(g), None if group.retention.is_encoder else step.slots(g))
+            for g, group in enumerate(self.plan.groups)
+            if not group.retention.is_state
+        }
         return self.flights[-1]
 
     def check_tokens(self, step, jobs):
@@ -301,6 +324,23 @@ class Simulation:
             if not job.withdrawn:
                 self.verify(fields, i, job, output[0], [state[i] for state in states])
         flight.results = [output[2] for output in outputs]
+        self.check_views(flight, fields)
+
+    def check_views(self, flight, fields):
+        """What the step says on the host is what the device's tables say."""
+        size, first = self.plan.page_size, 0
+        for i in range(len(flight.jobs)):
+            row, end, count = fields.rows[i], fields.seq_lens[i], fields.query_lens[i]
+            for g, (table, slots) in flight.views.items():
+                start, stop = 0, fields.encoder_lens[i] if slots is None else end
+                if slots is not None:
+                    pages, offsets = self.device.index(g, row, range(end - count, end))
+                    assert (slots[first : first + count] == pages * size + offsets).all()
+                    start = self.plan.groups[g].retention.first_needed(end - count)
+                columns = slice(start // size, -(-stop // size))
+                assert (table[i, columns] == self.device.tables[g][row, columns]).all()
+                assert not table[i, columns.stop :].any()
+            first += count
 
     def compute(self, job, weights):
         """Each slot's value, each new position's state, and the request after acceptance."""
@@ -404,13 +444,12 @@ class Simulation:
         for request in self.running():
             assert request.seq.num_computed == len(request.values)
             assert request.seq.token_ids.tolist() == request.tokens[: request.known]
-        ledgers = {g.arena: self.manager._table.ledgers[i] for i, g in enumerate(self.plan.groups)}
-        for arena, ledger in ledgers.items():
-            self.device.arenas[arena][ledger.free.peek()] = POISON
+        for arena, memory in enumerate(self.device.arenas):
+            memory[self.manager.free_pages(arena)] = POISON
 
     def assert_nothing_held(self):
         self.manager.audit()
         for group in self.manager.stats().groups.values():
             assert group.pinned == 0
-        for ledger in self.manager._table.ledgers:
-            assert len(ledger.free) + ledger.cached.sum() == ledger.capacity
+        for arena in self.books.tree.arenas:
+            assert num_available(self.books.tree, arena) == arena.free.capacity

@@ -5,6 +5,7 @@ import numpy as np
 
 import kvjax
 from kvjax import MHA, MLA, LayerSpec, ModelSpec, Retention
+from kvjax.manager.manager import books_of
 from tests.support.specs import CROSS, FULL, HEADS, RECURRENT
 
 WINDOW = LayerSpec(HEADS, Retention("window", 6))
@@ -73,20 +74,21 @@ def crowd_out(manager):
 
 def needed_bytes(manager, cache, seq, replica=0, zero_tails=False):
     """All that the sequence needs in order to go on, read with NumPy alone."""
-    plan, table, length = manager.plan, manager._table, seq.num_computed
+    plan, books, length = manager.plan, books_of(manager), seq.num_computed
     found = []
     for t, group in enumerate(plan.groups):
-        pages = table.held(t, seq._row)
-        if t in table.paged:
-            first = group.retention.first_needed(length) // plan.page_size
-            pages = table.pages[t][seq._row, first : -(-length // plan.page_size)]
+        rule = books.tree.rule_of[t]
+        held = books.rows.state_of(seq).holdings.by_rule[rule.index]
+        pages = rule.of_group(held.pages, t)
+        if group.retention.is_paged:
+            pages = pages[group.retention.first_needed(length) // plan.page_size - held.first :]
         assert len(pages)
         for pool in (cache.pools[p] for p in plan.arenas[group.arena].pools):
             for buffer, about in zip(pool.buffers, pool.layout.buffers, strict=True):
                 shape = (plan.dp, pool.layout.num_layers, pool.layout.num_pages, -1)
                 contents = np.array(buffer.copy()).reshape(shape)[replica][:, pages]
-                if zero_tails and t not in table.stateful:
-                    used = ENCODER_LEN if t in table.encoders else length
+                if zero_tails and not group.retention.is_state:
+                    used = ENCODER_LEN if group.retention.is_encoder else length
                     zero_tail(contents[:, -1], about.name, used % plan.page_size, plan.page_size)
                 found.append(contents.tobytes())
     return b"".join(found)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import kvjax
-from kvjax.prefix.eviction import make_room
+from kvjax.prefix.eviction import num_available
 from kvjax.tiers import Handover, Part, Storage, Tiers
 from kvjax.tiers.workers import run_job
 from tests.support.random_ops import RandomOps
@@ -220,9 +220,10 @@ class TieredOps(RandomOps):
     def flush(self):
         self.sync(self.tiers.flush)
 
-    def evict_device(self):
-        for ledger in self.manager._table.ledgers:
-            make_room(self.manager._tree, ledger, ledger.num_available)
+    def evict_host(self):
+        index = self.tiers._tiering.index
+        for group, ledger in enumerate(index.ledgers):
+            ledger.drop(index.take(group, ledger.num_available))
 
     def restart(self):
         """As a new process would: only storage is left."""
@@ -259,9 +260,10 @@ class TieredOps(RandomOps):
     def op_crowd_out(self, rng):
         """Evict as other traffic would."""
         self.sync()
-        ledger, offloader = rng.choice(self.manager._table.ledgers), self.tiers._tiering.offloader
+        tree, offloader = self.books.tree, self.tiers._tiering.offloader
+        arena = rng.choice(tree.arenas)
         self.tiers._pool.cache = self.device
-        offloader.make_room(ledger, rng.randint(len(ledger.free), ledger.num_available))
+        offloader.make_room(arena, rng.randint(arena.free.num_free, num_available(tree, arena)))
         offloader.copy([])
 
     def op_flush(self, rng):
@@ -316,7 +318,7 @@ class TieredOps(RandomOps):
     def check(self):
         super().check()
         for host, ledger in zip(
-            self.tiers._pool.arenas, self.tiers._tiering._ledgers.values(), strict=True
+            self.tiers._pool.arenas, self.tiers._tiering.index.arenas, strict=True
         ):
             host._shares[0][0]._pools[0][ledger.free.peek()] = np.nan
 
@@ -326,10 +328,8 @@ class TieredOps(RandomOps):
         super().drain()
         self.flush()
         self.count_tiers()
-        index = self.tiers._tiering.index
-        for t, ledger in enumerate(index.ledgers):
-            assert ledger.num_held == 0
-            ledger.drop(index.take(t, ledger.capacity))
+        assert not any(ledger.num_held for ledger in self.tiers._tiering.index.ledgers)
+        self.evict_host()
         self.manager.audit()
-        assert not list(index.cold.nodes())
+        assert not list(self.books.tree.nodes())
         self.tiers.close()

@@ -49,7 +49,7 @@ def test_events_name_pages_by_their_chained_hash():
     assert salted.hashes != (first,)
     events.close()
     sim.serve([7] * 5)
-    assert sim.manager._tree.observers == []
+    assert sim.books.tree.listeners == []
     with pytest.raises(kvjax.InvalidArgumentError, match="closed"):
         events.drain()
 
@@ -65,7 +65,7 @@ def test_events_name_pages_by_their_chained_hash():
 def test_a_router_that_follows_the_events_knows_the_cache(model, write_policy, max_pages):
     tiers = {"storage": MemoryStorage(), "write_policy": write_policy, "host_ratio": 1}
     sim = TieredOps(tiny_plan(model, page_size=2), tiers, fault_rate=0.05)
-    sim.op_restart = lambda rng: None
+    sim.op_restart = sim.op_reset = lambda rng: None
     events, router, rng = PageEvents(sim.manager, max_pages=max_pages), Router(), random.Random(0)
     resets = 0
     for _ in range(120):
@@ -76,6 +76,20 @@ def test_a_router_that_follows_the_events_knows_the_cache(model, write_policy, m
         fresh = PageEvents(sim.manager)
         assert router.pages == Router(fresh.drain()).pages
         fresh.close()
-        assert len(router.pages["device"]) == sim.manager._tree.num_cached[0]
+        assert len(router.pages["device"]) == sum(
+            node.end - node.start for node in sim.books.tree.nodes() if node.on_device
+        )
     assert (resets > 1) == (max_pages == 9)
     assert sim.tier_stats.offloaded_pages
+
+
+def test_a_reset_tells_the_router_to_forget_everything():
+    sim = Simulation(tiny_plan())
+    events, router = PageEvents(sim.manager), Router()
+    sim.serve(list(range(9)))
+    router.follow(events.drain())
+    assert len(router.pages["device"]) == 2
+    sim.reset()
+    sim.serve([5] * 5)
+    router.follow(events.drain())
+    assert len(router.pages["device"]) == 1

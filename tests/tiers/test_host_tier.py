@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kvjax
-from kvjax.manager.tiering import Policies, Tiering
+from kvjax.tiers.placement.tiering import Policies, Tiering
 from tests.support.simulation import MODELS, Job, tiny_plan
 from tests.support.tiered_ops import TieredOps
 
@@ -180,7 +180,7 @@ def test_a_prefix_evicted_page_by_page_stays_one_node():
     sim.serve(prompt(0, 44))
     sim.prefill(request := sim.admit(prompt(1, 1)))
     sim.decode([request], 44)
-    assert sum(node.host.is_cold for node in sim.tiers._tiering.index.cold.nodes()) == 1
+    assert sum(not node.on_device for node in sim.books.tree.nodes()) == 1
 
 
 def test_a_host_tier_hits_as_often_as_a_device_of_its_size():
@@ -222,7 +222,5 @@ def test_a_large_save_starts_early_and_counts_whole_or_not_at_all(failing_part):
 
 
 def test_the_bookkeeping_needs_no_jax():
-    code = (
-        "import sys, kvjax.manager.tiering, kvjax.manager.handover; sys.exit('jax' in sys.modules)"
-    )
+    code = "import sys, kvjax.tiers.placement.tiering; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

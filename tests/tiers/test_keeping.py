@@ -129,7 +129,7 @@ def test_pages_that_the_store_has_lost_are_written_again_when_reused(model, kept
     if kept_on == "host":
         sim.evict_device()
     elif kept_on == "device":
-        sim.tiers._tiering.index.clear()
+        sim.evict_host()
     storage.clear()
     assert sim.hit(PROMPT, **identity) == 40
     sim.flush()

@@ -135,7 +135,7 @@ def test_threads_and_a_busy_device_take_turns_on_a_small_host(tmp_path, write_po
             pretend_to_run(manager, seq, LENGTH)
             columns = np.arange(LENGTH // plan.page_size, dtype=np.float32)
             is_new = columns >= seq.num_cached // plan.page_size
-            pages = manager._table.held(0, seq._row).copy()
+            pages = manager.page_table(seq, 0)
             cache, is_right = step(cache, pages, is_new, 10 * prompt + columns)
             checks.append(is_right)
             manager.release(seq)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import kvjax
+from kvjax.manager.manager import books_of
 from kvjax.testing import assert_no_recompile
 from kvjax.tiers import Tiers, device_pages
 from tests.support.mapped_memory import use_mapped_pages
@@ -48,8 +49,8 @@ def read(plan, folder, cache=None, version="v1", **options):
         kvjax.CacheManager(plan, weight_version=version),
         cache or random_cache(plan, 1),
     )
-    for ledger in dict.fromkeys(manager._table.ledgers):
-        ledger.free.assign(np.random.default_rng(0).permutation(ledger.free.peek()))
+    for arena in books_of(manager).tree.arenas:
+        arena.free.assign(np.random.default_rng(0).permutation(arena.free.peek()))
     with Tiers(manager, cache, storage=folder, **OPTIONS | options) as tiers:
         seq = admit(manager)
         cache = tiers.sync(cache, wait=True)

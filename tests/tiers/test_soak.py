@@ -1,6 +1,6 @@
 import pytest
 
-from kvjax.manager.remote import Remote
+from kvjax.tiers.placement.remote import Remote
 from tests.support import soak
 
 

@@ -17,13 +17,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from kvjax.manager import offload
-from kvjax.manager.tiering import Tiering
-from kvjax.prefix import cold
 from kvjax.prefix.hashes import node_digests
-from kvjax.prefix.host import HostIndex
 from kvjax.prefix.policies import POLICY_NAMES
 from kvjax.tiers import storage_calls
+from kvjax.tiers.placement import offload, remote
+from kvjax.tiers.placement.host_index import HostIndex
 from tests.support.simulation import MODELS, tiny_plan
 from tests.support.tiered_ops import MemoryStorage, TieredOps
 
@@ -111,9 +109,9 @@ def test_random_operations_reach_the_hard_cases():
     ("owner", "name", "broken"),
     [
         (HostIndex, "revoke", lambda *arguments: None),
-        (Tiering, "forget", lambda self: None),
+        (storage_calls.StorageCalls, "rebind", lambda self: None),
         (storage_calls, "decode_value", lambda key, value, size: value[64:].ljust(size)),
-        (cold, "node_digests", lambda *arguments: node_digests(*arguments)[::-1]),
+        (remote, "node_digests", lambda *arguments: node_digests(*arguments)[::-1]),
     ],
     ids=["failed copies count", "stale weights", "values unchecked", "wrong keys"],
 )

@@ -3,7 +3,7 @@
 from kvjax.planning.formats import MHA, MLA
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.rope import yarn_correction
-from kvjax.planning.layers import Retention
+from kvjax.planning.retention import Retention
 
 HIDDEN_SIZE = ("hidden_size", "d_model", "n_embd", "n_embed", "embed_dim", "emb_dim")
 NUM_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads")

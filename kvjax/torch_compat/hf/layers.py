@@ -9,7 +9,7 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from kvjax.errors import UnsupportedError
 from kvjax.planning.formats import RecurrentState
-from kvjax.planning.layers import Retention
+from kvjax.planning.retention import Retention
 from kvjax.torch_compat.hf.grid import Grid, check_no_gradient
 from kvjax.torch_compat.hf.rows import Rows
 

@@ -50,7 +50,7 @@ class Backing:
 
     @property
     def has_state(self) -> bool:
-        return any(group.retention.kind == "state" for group in self.manager.plan.groups)
+        return any(group.retention.is_state for group in self.manager.plan.groups)
 
 
 class Rows:

@@ -1,6 +1,5 @@
-"""The copy plans that the manager emits, and what it expects of whoever carries them out."""
+"""Copies and calls to storage, and what is expected of whoever carries them out."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol
 
@@ -77,32 +76,8 @@ class Store(Protocol):
     def rebind(self) -> None:
         """Note that the weights or the cache have been replaced."""
 
+    def cancel_all(self) -> None:
+        """From now on, every call that has been started leaves its host pages alone."""
+
     def now(self) -> float:
         """Seconds on this rank's clock."""
-
-
-@dataclasses.dataclass
-class TierStats:
-    """What the lower tiers hold, and what they have done. All ranks report the same."""
-
-    host_capacity: dict[str, int] = dataclasses.field(default_factory=dict)
-    """Pages, by the name of the free list that they back."""
-    host_used: dict[str, int] = dataclasses.field(default_factory=dict)
-    host_hit_tokens: int = 0
-    """Tokens that came back from host memory, at admission or on resuming."""
-    storage_hit_tokens: int = 0
-    """Tokens that came back from storage."""
-    offloaded_pages: int = 0
-    loaded_pages: int = 0
-    host_evicted_pages: int = 0
-    skipped_pages: int = 0
-    """Not copied to the host, since it had no room."""
-    stored_pages: int = 0
-    fetched_pages: int = 0
-    pending_pages: int = 0
-    """Waiting to be written to storage."""
-    copy_errors: int = 0
-    """Failed copies between the device and the host."""
-    storage_errors: int = 0
-    """Failed calls to the store, and damaged values."""
-    prefetch_timeouts: int = 0

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from kvjax.allocators.ledger import PageLedger
-from kvjax.manager.transfers import Agree, Call, Outcome, PrefetchPolicy, Run, Store, TierStats
-from kvjax.manager.writes import Page, Round
-from kvjax.prefix.hashes import chain, encoder_digests, root_digest
-from kvjax.prefix.host import HostIndex
+from kvjax.prefix.hashes import chain, encoder_digests, node_digests, root_digest
 from kvjax.prefix.nodes import Node
-from kvjax.prefix.survey import Prefix, Survey
+from kvjax.tiers.placement.host_index import HostIndex
+from kvjax.tiers.placement.ledger import HostLedger
+from kvjax.tiers.placement.survey import Prefix, Survey, descend
+from kvjax.tiers.placement.transfers import Agree, Call, Outcome, PrefetchPolicy, Run, Store
+from kvjax.tiers.placement.writes import Page, Round
 
 logger = logging.getLogger("kvjax.tiers")
 
@@ -53,7 +53,7 @@ class _Task:
     With neither a fetch nor pages, it begins a round of writes.
     """
 
-    track: int
+    group: int
     digests: list[bytes]
     fetch: Fetch | None = None
     columns: np.ndarray | None = None
@@ -66,20 +66,20 @@ class Remote:
         index: HostIndex,
         store: Store,
         agree: Agree,
-        stats: TierStats,
         policy: PrefetchPolicy,
         threshold: int,
+        save_again: Callable[[Node, int, np.ndarray], None],
     ) -> None:
-        self.index, self.store, self.agree, self.stats = index, store, agree, stats
+        """`save_again` is told of a node, a group and its device pages that the store has lost."""
+        self.index, self.tree, self.stats = index, index.tree, index.stats
+        self.store, self.agree, self.save_again = store, agree, save_again
         self.policy, self.threshold = policy, threshold
         self.is_enabled = True
-        self.page_size = index.tree.tracks[0].page_size
+        self.page_size = index.tree.page_size
         self._fetches: list[Fetch] = []
         self._lookups: collections.deque[_Task] = collections.deque()
         self._reads: collections.deque[_Task] = collections.deque()
         self._round, self._next_round = self._new_round(), self._new_round()
-        self.save_again: Callable[[Node, int, np.ndarray], None] | None = None
-        """Is told of a node, a track and those of its device pages that the store has lost."""
         self._calls: dict[_Task, Call] = {}
 
     # Reading.
@@ -89,23 +89,25 @@ class Remote:
 
         Also says whether the fetch is another request's, which began with the same page.
         """
-        key, tracks = prefix.key, self.index.tree.tracks
+        key, rules = prefix.key, self.tree.rule_of
         num_tokens = (key.end - start + prefix.encoder_columns) * self.page_size
         if not self.is_enabled or num_tokens < self.threshold:
             return None, False
-        survey = Survey(self.index, prefix)
+        survey = Survey(self.tree, prefix)
         found = survey.in_memory()
-        paged = chain(root_digest(prefix.namespace), key.data, key.page_bytes, key.marks)
+        paged = chain(
+            root_digest(prefix.namespace), key.view(0, key.end), key.page_bytes, key.marks
+        )
         encoder = encoder_digests(prefix.namespace, prefix.encoder_columns)
-        digests = [encoder if t in survey.encoders else paged for t in range(len(tracks))]
+        digests = [encoder if group in survey.encoders else paged for group in range(len(rules))]
         wanted = {}
-        for t, track in enumerate(tracks):
-            first = 0 if t in survey.encoders else track.first_column(start + 1)
-            if len(columns := first + np.flatnonzero(~found[t][first:])):
-                wanted[t] = columns
+        for group, rule in enumerate(rules):
+            first = 0 if group in survey.encoders else rule.first_column(start + 1)
+            if len(columns := first + np.flatnonzero(~found[group][first:])):
+                wanted[group] = columns
         if not wanted:
             return None, False
-        name = next(digests[t][columns[0]] for t, columns in wanted.items())
+        name = next(digests[group][columns[0]] for group, columns in wanted.items())
         for other in self._fetches:
             if may_follow and other.name == name and not other.is_over:
                 return other, True
@@ -113,120 +115,126 @@ class Remote:
         deadline = self.store.now() + seconds if self.policy == "timeout" else None
         fetch = Fetch(prefix, start, digests, found, name, deadline, num_tasks=len(wanted))
         self._fetches.append(fetch)
-        for t, columns in wanted.items():
-            self._lookups.append(_Task(t, [digests[t][c] for c in columns], fetch, columns))
+        for group, columns in wanted.items():
+            self._lookups.append(_Task(group, [digests[group][c] for c in columns], fetch, columns))
         return fetch, False
 
     def end(self, fetch: Fetch) -> None:
         """Stop a fetch and let go of its pages. Those that have arrived stay cached."""
         self._stop(fetch)
         self._fetches.remove(fetch)
-        for t, pages in fetch.held:
-            self.index.ledgers[t].drop(pages)
+        for group, pages in fetch.held:
+            self.index.ledgers[group].drop(pages)
 
     def _stop(self, fetch: Fetch) -> None:
         fetch.is_over = True
         if fetch.num_tasks:
-            self._lookups = collections.deque(t for t in self._lookups if t.fetch is not fetch)
-            self._reads = collections.deque(t for t in self._reads if t.fetch is not fetch)
+            self._lookups = collections.deque(
+                each for each in self._lookups if each.fetch is not fetch
+            )
+            self._reads = collections.deque(each for each in self._reads if each.fetch is not fetch)
             for task in [task for task in self._calls if task.fetch is fetch]:
                 self._calls.pop(task).cancel()
 
     def _read(self, fetch: Fetch) -> None:
         """The lookups are in: choose the longest length that the host has room for."""
         fetch.is_reading, ledgers = True, self.index.ledgers
-        survey = Survey(self.index, fetch.prefix)
+        survey = Survey(self.tree, fetch.prefix)
         have = [now | stored for now, stored in zip(survey.in_memory(), fetch.found, strict=True)]
         costs = [
             (device == 0) & (ledger.holders[host] == 0)
             for device, host, ledger in zip(survey.device, survey.host, ledgers, strict=True)
         ]
-        end, needed = survey.choose(have, costs, ledgers)
-        gain = end - fetch.start + sum(len(needed[t]) for t in survey.encoders[:1])
+        end, needed = survey.choose(have, costs, self._room())
+        gain = end - fetch.start + sum(len(needed[group]) for group in survey.encoders[:1])
         if end < fetch.start or gain * self.page_size < self.threshold:
             return
-        needed = [columns[survey.device[t][columns] == 0] for t, columns in enumerate(needed)]
+        needed = [
+            columns[survey.device[group][columns] == 0] for group, columns in enumerate(needed)
+        ]
         # Hold all that the host has first, or making room for the rest could evict it.
-        for t, columns in enumerate(needed):
-            present = survey.host[t][columns]
-            ledgers[t].hold(present := present[present > 0])
-            fetch.held.append((t, present))
-        for t, columns in enumerate(needed):
-            columns = columns[survey.host[t][columns] == 0]
-            pages, size = self.index.take(t, len(columns)), self.store.pages_per_call(t)
-            fetch.held.append((t, pages))
+        for group, columns in enumerate(needed):
+            present = survey.host[group][columns]
+            ledgers[group].hold(present := present[present > 0])
+            fetch.held.append((group, present))
+        for group, columns in enumerate(needed):
+            columns = columns[survey.host[group][columns] == 0]
+            pages, size = self.index.take(group, len(columns)), self.store.pages_per_call(group)
+            fetch.held.append((group, pages))
             for span in (slice(at, at + size) for at in range(0, len(columns), size)):
-                digests = [fetch.digests[t][column] for column in columns[span]]
-                self._reads.append(_Task(t, digests, fetch, columns[span], pages[span]))
+                digests = [fetch.digests[group][column] for column in columns[span]]
+                self._reads.append(_Task(group, digests, fetch, columns[span], pages[span]))
                 fetch.num_tasks += 1
+
+    def _room(self) -> list[int]:
+        return [ledger.num_available for ledger in self.index.arenas]
 
     # Writing.
 
-    def write(self, t: int, pages: list[Page], prefix: list[Run]) -> None:
+    def write(self, group: int, pages: list[Page], prefix: list[Run]) -> None:
         """Write host pages onward, holding them until then. `prefix` is what they depend on."""
-        pages = [page for page in pages if (t, page.digest) not in self._next_round.queued]
-        self.index.ledgers[t].hold(_host_pages(pages))
-        self._next_round.write(t, pages)
+        pages = [page for page in pages if (group, page.digest) not in self._next_round.queued]
+        self.index.ledgers[group].hold(_host_pages(pages))
+        self._next_round.write(group, pages)
         self._next_round.touch(prefix)
         self.stats.pending_pages += len(pages)
 
-    def runs(self, node: Node, t: int, first: int, end: int) -> list[Run]:
-        """Track `t`'s columns `[first, end)` on the way to `node`, or a root's encoder pages."""
-        if self.index.tree.tracks[t].retention.kind == "encoder":
-            return [Run(t, 0, encoder_digests(node.edge, end))]
+    def runs(self, node: Node, group: int, first: int, end: int) -> list[Run]:
+        """The group's columns `[first, end)` on the way to `node`, or a root's encoder pages."""
+        if self.tree.groups[group].retention.is_encoder:
+            return [Run(group, 0, encoder_digests(node.edge, end))]
         runs = []
         for each in node.ancestry():
             if each.end <= first:
                 break
             if (start := max(first, each.start)) < end:
-                digests = self.index.cold.digests(each)
-                runs.append(Run(t, start, digests[start - each.start : end - each.start]))
+                digests = node_digests(each, self.tree.page_bytes)
+                runs.append(Run(group, start, digests[start - each.start : end - each.start]))
         return runs[::-1]
 
     def reused(self, prefix: Prefix) -> None:
         """Keep in the store what a request has found in memory, and put back what it has lost."""
-        path = self.index.cold.descend(prefix.namespace, prefix.key)
+        path = descend(self.tree, prefix)
         if not self.is_enabled or not path:
             return
-        survey, runs = Survey(self.index, prefix), []
+        survey, runs = Survey(self.tree, prefix), []
         have = survey.in_memory()
-        _, needed = survey.choose(have, [np.zeros_like(mask) for mask in have], self.index.ledgers)
-        for t, columns in enumerate(needed):
+        _, needed = survey.choose(have, [np.zeros_like(mask) for mask in have], self._room())
+        for group, columns in enumerate(needed):
             if len(columns):
-                node, _ = path[0 if t in survey.encoders else -1]
-                runs += self.runs(node, t, int(columns[0]), int(columns[-1]) + 1)
+                node, _ = path[0 if group in survey.encoders else -1]
+                runs += self.runs(node, group, int(columns[0]), int(columns[-1]) + 1)
         self._next_round.touch(runs, reused_by=prefix)
 
     def _write_again(self, prefix: Prefix, lost: dict[int, list[int]]) -> None:
         """Write the pages that the store lacks from the host, or have them copied there first."""
-        survey = Survey(self.index, prefix)
-        for node, end in self.index.cold.descend(prefix.namespace, prefix.key):
-            for t, columns in lost.items():
-                if t in survey.encoders:
+        survey = Survey(self.tree, prefix)
+        for node, end in descend(self.tree, prefix):
+            for group, columns in lost.items():
+                if group in survey.encoders:
                     own = columns if node.parent is None else []
                 else:
                     own = [column for column in columns if node.start <= column < end]
-                host, device = survey.host[t], survey.device[t]
+                host, device = survey.host[group], survey.device[group]
                 if on_host := [column for column in own if host[column]]:
-                    self.write(t, *self.describe(node, t, np.array(on_host), host[on_host]))
+                    self.write(group, *self.describe(node, group, np.array(on_host), host[on_host]))
                 if only_on_device := [c for c in own if device[c] and not host[c]]:
-                    assert self.save_again is not None
-                    self.save_again(node, t, device[only_on_device])
+                    self.save_again(node, group, device[only_on_device])
 
     def describe(
-        self, node: Node, t: int, columns: np.ndarray, host_pages: np.ndarray
+        self, node: Node, group: int, columns: np.ndarray, host_pages: np.ndarray
     ) -> tuple[list[Page], list[Run]]:
         """The arguments of `write` for ascending columns of `node`."""
-        end, full = int(columns[-1]) + 1, self.index.tree.full if node.parent else ()
-        (own,) = self.runs(node, t, int(columns[0]), end)
+        end, full = int(columns[-1]) + 1, self.index.full if node.parent else ()
+        (own,) = self.runs(node, group, int(columns[0]), end)
         pages = [
             Page(column, own.digests[column - own.start], page)
             for column, page in zip(columns.tolist(), host_pages.tolist(), strict=True)
         ]
         runs = [run for each in full for run in self.runs(node, each, 0, end)]
-        if t not in full:  # A window is of use only whole.
-            first = min(int(columns[0]), self.index.tree.tracks[t].first_column(end))
-            runs += self.runs(node, t, first, end)
+        if group not in full:  # A window is of use only whole.
+            first = min(int(columns[0]), self.tree.rule_of[group].first_column(end))
+            runs += self.runs(node, group, first, end)
         return pages, runs
 
     @property
@@ -250,9 +258,11 @@ class Remote:
         task = _Task(0, [digest for run in runs for digest in run.digests])
         self._calls[task] = self.store.begin_round(runs, written)
 
-    def room_to_write(self, ledger: PageLedger) -> int:
+    def room_to_write(self, ledger: HostLedger) -> int:
         """A slow store may tie up half of the host pool. The rest is for reading."""
-        pending = sum(len(pages) for t, pages in self._writes() if self.index.ledgers[t] is ledger)
+        pending = sum(
+            len(pages) for group, pages in self._writes() if self.index.ledgers[group] is ledger
+        )
         return max(0, -(-ledger.capacity // 2) - pending)
 
     def _writes(self) -> Iterator[tuple[int, np.ndarray | list[Page]]]:
@@ -260,18 +270,18 @@ class Remote:
         yield from enumerate(self._next_round.pages)
         for task in self._calls:
             if task.fetch is None and task.pages is not None:
-                yield task.track, task.pages
+                yield task.group, task.pages
 
     def _next_write(self) -> _Task | None:
         waiting = self._round.pages
-        t = max(range(len(waiting)), key=lambda t: len(waiting[t]))
-        if not (batch := self._round.take(t, self.store.pages_per_call(t))):
+        group = max(range(len(waiting)), key=lambda group: len(waiting[group]))
+        if not (batch := self._round.take(group, self.store.pages_per_call(group))):
             return None
         columns, digests, pages = zip(*batch, strict=True)
-        return _Task(t, list(digests), None, np.array(columns), np.array(pages, np.intp))
+        return _Task(group, list(digests), None, np.array(columns), np.array(pages, np.intp))
 
-    def _written(self, t: int, pages: np.ndarray) -> None:
-        self.index.ledgers[t].drop(pages)
+    def _written(self, group: int, pages: np.ndarray) -> None:
+        self.index.ledgers[group].drop(pages)
         self.stats.pending_pages -= len(pages)
 
     # Calls.
@@ -291,10 +301,10 @@ class Remote:
     def _start(self, task: _Task) -> Call:
         assert task.columns is not None
         if task.pages is None:
-            return self.store.lookup(task.track, task.digests)
+            return self.store.lookup(task.group, task.digests)
         if task.fetch is None:
-            return self.store.write(task.track, task.digests, task.pages, task.columns)
-        return self.store.fetch(task.track, task.digests, task.pages)
+            return self.store.write(task.group, task.digests, task.pages, task.columns)
+        return self.store.fetch(task.group, task.digests, task.pages)
 
     def poll(self) -> None:
         """Take in the calls that have ended on every rank, and the deadlines passed on any."""
@@ -318,41 +328,36 @@ class Remote:
                 self._stop(fetch)
 
     def _finish(self, task: _Task, done: np.ndarray, has_failed: bool) -> None:
-        t, fetch = task.track, task.fetch
+        group, fetch = task.group, task.fetch
         if fetch is None:
             if task.pages is None:
-                for prefix, columns in self._round.lost(done) if not has_failed else ():
+                for prefix, columns in (
+                    self._round.lost(done) if self.is_enabled and not has_failed else ()
+                ):
                     self._write_again(prefix, columns)
             else:
                 self.stats.stored_pages += int(done.sum())
                 self._round.has_written |= bool(done.any())
-                self._written(t, task.pages)
+                self._written(group, task.pages)
             return
         assert task.columns is not None
         fetch.num_tasks -= 1
         if task.pages is None:
-            fetch.found[t][task.columns] = done
+            fetch.found[group][task.columns] = done
         elif done.any():
-            self.index.insert(fetch.prefix, t, task.columns[done], task.pages[done])
+            self.index.insert(fetch.prefix, group, task.columns[done], task.pages[done])
             self.stats.fetched_pages += int(done.sum())
             fetch.has_news = True
         if not fetch.num_tasks and not fetch.is_reading:
             self._read(fetch)
         fetch.is_over = not fetch.num_tasks
 
-    def abandon_writes(self) -> None:
-        writes = list(self._writes())
-        for task in [task for task in self._calls if task.fetch is None]:
-            self._calls.pop(task).cancel()
-        self._round, self._next_round = self._new_round(), self._new_round()
-        for t, pages in writes:
-            self._written(t, _host_pages(pages))
-
-    def holdings(self) -> Iterator[tuple[str, int, np.ndarray]]:
+    def holdings(self) -> Iterator[tuple[int, np.ndarray]]:
+        """The group and the host pages of each fetch and write."""
         for fetch in self._fetches:
-            yield from (("a fetch", t, pages) for t, pages in fetch.held)
-        for t, pages in self._writes():
-            yield "a write to storage", t, _host_pages(pages)
+            yield from fetch.held
+        for group, pages in self._writes():
+            yield group, _host_pages(pages)
 
 
 def _host_pages(pages: np.ndarray | list[Page]) -> np.ndarray:

@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from kvjax.manager.transfers import Run
+from kvjax.tiers.placement.transfers import Run
 
 Owner = TypeVar("Owner")
 

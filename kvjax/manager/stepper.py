@@ -1,0 +1,148 @@
+"""Prepares steps, and commits them."""
+
+import numpy as np
+
+from kvjax.errors import InvalidArgumentError
+from kvjax.manager.buckets import BucketIndex, Needs
+from kvjax.manager.drafts import PerSequence, read_accepted, read_drafts
+from kvjax.manager.guard import Guard
+from kvjax.manager.inputs import StepInputs
+from kvjax.manager.overlap import Overlap
+from kvjax.manager.sequence import Members
+from kvjax.manager.sharing import Sharing
+from kvjax.manager.upload import pack
+from kvjax.manager.work import Chunk, Work
+from kvjax.prefix.eviction import check_available, make_room
+from kvjax.prefix.nodes import NEVER
+from kvjax.prefix.tokens import Ints
+
+
+class Stepper:
+    def __init__(self, sharing: Sharing, overlap: Overlap, guard: Guard) -> None:
+        self.sharing, self.overlap, self.guard = sharing, overlap, guard
+        self.tree, self.rows, self.open = sharing.tree, sharing.rows, sharing.steps
+        self.plan, self.buckets = self.rows.plan, BucketIndex(self.rows.plan)
+        self._page_size = np.array(self.plan.page_size, np.int64)
+        self._slide_offset = np.array(sharing.lag % self.plan.page_size, np.int64)
+
+    def prepare(
+        self,
+        members: Members,
+        num_tokens: Ints | int,
+        drafts: PerSequence | None,
+        draft_parents: PerSequence | None,
+    ) -> tuple[Work, StepInputs, Needs]:
+        plan, tree, size = self.plan, self.tree, len(members.rows)
+        if size > plan.max_running_requests:
+            raise InvalidArgumentError(
+                f"A step of {size} sequences exceeds "
+                f"max_running_requests={plan.max_running_requests}."
+            )
+        checked, replaced, newest_open = None, [], 0
+        if drafts is not None or draft_parents is not None:
+            checked = read_drafts(drafts, draft_parents, size, plan.num_draft_tokens)
+        if self.open.works:
+            replaced = self.open.overlapping(members.rows)
+            newest_open = max((w.number for w in self.open.works if w not in replaced), default=0)
+        work = Work(self.rows, members, num_tokens, checked, self.overlap, newest_open)
+
+        short = []
+        for arena, count in work.count_wanted(tree).items():
+            if count > arena.free.num_free:
+                returned = sum(old.count_held(tree)[arena] for old in replaced) if replaced else 0
+                check_available(tree, arena, count, returned)
+                short.append((arena, count))
+        # By default the limit is the pool's size, and the shortfall above is the better answer.
+        if work.num_tokens > plan.max_step_tokens:
+            raise InvalidArgumentError(
+                f"A step of {work.num_tokens} tokens exceeds "
+                f"max_step_tokens={plan.max_step_tokens}. Prefill in smaller chunks."
+            )
+
+        self.guard.is_changing = True
+        for old in replaced:
+            self.open.cancel(old)
+        for arena, count in short:
+            make_room(tree, arena, count)
+        work.take_pages(tree)
+        for chunk in work.chunks if self.sharing.rope_len != NEVER else ():
+            if max(chunk.end, self.rows.known[chunk.seq.row]) > self.sharing.rope_len:
+                chunk.seq.shareable = min(chunk.seq.shareable, chunk.start)
+        stamp: tuple[int, ...] = ()
+        if size:
+            stamp, work.number = self.open.log.stamp(), self.open.log.number
+            self.open.works.append(work)
+        shared_len = 0
+        if work.num_tokens == size and self.buckets.has_shared_decode:
+            if members.shared_len is None:
+                members.shared_len = self.sharing.common_prefix(members.rows)
+            shared_len = members.shared_len
+        return work, *pack(work, tree, self.rows, self.buckets, shared_len, stamp)
+
+    def commit(self, work: Work, accepted: PerSequence | None) -> None:
+        paths, num_drafts = None, 0
+        if accepted is not None or work.drafts is not None:
+            num_drafts = self.plan.num_draft_tokens
+            paths = read_accepted(accepted, work.drafts, len(work.rows), num_drafts)
+        self.guard.is_changing = True
+        self.open.close(work, "committed")
+        if work.steady is not None:
+            self._commit_steady(work, *work.steady)
+        for chunk in work.chunks:
+            self._commit_chunk(chunk, paths[chunk.index] if paths else None)
+        log = self.open.log
+        log.commit(work.number)
+        if work.number == log.newest_commit or not work.number:
+            rows = work.rows if work.vectors is None else work.vectors.rows
+            self.overlap.commit(rows, work.number, num_drafts)
+            for i in work.withdrawn:  # Its row may have another sequence by now.
+                self.overlap.forget(work.rows[i])
+        if self.sharing.awaiting_ids:
+            self.sharing.ids_arrived()
+
+    def _commit_steady(self, work: Work, index: np.ndarray, ends: np.ndarray) -> None:
+        rows, sharing, size = self.rows, self.sharing, self.plan.page_size
+        rows.vectors.computed[index] = ends
+        growing, steady_until = [work.rows[i] for i in work.growing], rows.steady_until
+        last_start = self.plan.context_len - size
+        for row in growing:
+            steady_until[row] = steady_until[row] + size if steady_until[row] < last_start else 0
+        for rule in self.tree.paged:
+            lists, pages, width = rows.page_lists[rule.index], work.grown[rule.index], rule.width
+            for j, row in enumerate(growing):
+                lists[row] += pages[j * width : (j + 1) * width]
+        for j, i in enumerate(work.renewing):
+            seq = rows.states[work.rows[i]]
+            for state in self.tree.states:
+                slots = work.grown[state.index][j * state.width : (j + 1) * state.width]
+                state.replace(seq.holdings.by_rule[state.index], slots)
+            seq.update_steady()
+
+        if sharing.can_checkpoint:
+            for row in index[ends >= rows.vectors.next_checkpoint[index]].tolist():
+                sharing.after_advance(rows.states[row], NEVER)
+        if self.tree.local:
+            sliding = (ends % self._page_size == self._slide_offset).nonzero()[0]
+            holdings = [rows.states[row].holdings for row in index[sliding].tolist()]
+            for local in self.tree.local:
+                firsts = local.first_column((ends[sliding] - sharing.lag) // self._page_size)
+                for each, first in zip(holdings, firsts.tolist(), strict=True):
+                    local.slide(each.by_rule[local.index], each.locked, first)
+
+    def _commit_chunk(self, chunk: Chunk, path: list[int] | None) -> None:
+        seq, sharing, base, size = chunk.seq, self.sharing, chunk.base, self.plan.page_size
+        holdings, length, checkpoint_len = seq.holdings, base, 0
+        if path:
+            chunk.final_state, length = 1 + path[-1], base + len(path)
+        if self.tree.states and (checkpoint_len := sharing.checkpoint_len(seq, base, length)):
+            chunk.saved_state = 1 + [-1, *(path or ())][checkpoint_len - base]
+        holdings.commit(chunk, chunk.fresh)
+        seq.advance(base)
+        if path:
+            seq.accept(path, chunk.drafts.ids)
+        if chunk.num_columns * size >= length + size:  # Rejected drafts may have filled a page.
+            holdings.trim(holdings.anchor.end, seq.num_columns())
+        sharing.after_commit(seq, chunk.start, checkpoint_len)
+        if self.tree.local:
+            length -= sharing.lag
+            holdings.slide((min(length, seq.moves.targets[0]) if seq.moves else length) // size)

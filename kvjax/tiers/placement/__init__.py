@@ -1,0 +1,1 @@
+"""What to move between the device, the host and storage, and when. Never imports JAX."""

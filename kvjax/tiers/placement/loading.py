@@ -1,0 +1,92 @@
+"""Brings a prefix from the host into the device's part of the tree."""
+
+from kvjax.allocators.free_list import Pages
+from kvjax.prefix.eviction import num_available
+from kvjax.prefix.nodes import Node
+from kvjax.prefix.rules.base import Rule
+from kvjax.prefix.rules.partial import PartialRule
+from kvjax.tiers.placement.offload import Offloader
+from kvjax.tiers.placement.survey import Prefix, Survey
+from kvjax.tiers.placement.transfers import Copy
+
+
+class Load:
+    """The longest part of a prefix that the host completes and the device has room for."""
+
+    def __init__(self, offloader: Offloader, prefix: Prefix) -> None:
+        self.offloader, self.index, self.prefix = offloader, offloader.index, prefix
+        self.tree = tree = self.index.tree
+        self.survey = survey = Survey(tree, prefix)
+        room = [num_available(tree, arena) for arena in tree.arenas]
+        self.end, self.needed = survey.choose(survey.in_memory(), [~p for p in survey.pinned], room)
+        self.missing = [own[survey.device[g][own] == 0] for g, own in enumerate(self.needed)]
+        """By group: the needed columns that the device lacks."""
+
+    @property
+    def must_copy(self) -> bool:
+        return any(map(len, self.missing))
+
+    @property
+    def has_encoder(self) -> bool:
+        return any(len(self.needed[group]) for group in self.survey.encoders)
+
+    def run(self, uses: float, priority: int) -> bool:
+        """Copy the missing pages and give them to their nodes. Returns whether that succeeded."""
+        tree, path = self.tree, self.index.path_to(self.prefix, self.end)
+        # Making room must not evict the pages that are there already.
+        tree.lock(path[-1])
+        pins = [(rule, *pin) for rule in tree.partial for pin in self._present(rule, path)]
+        for rule, node, column in pins:
+            rule.pin(node, column)
+        fresh = self._copy()
+        if fresh is not None:
+            key = self.prefix.key.until(self.end)
+            tree.publish(tree.root(self.prefix.namespace), key, uses, priority)
+            for each, pages in zip(tree.rules, fresh, strict=True):
+                self._hand_out(each, pages, path)
+        for rule, node, column in pins:
+            rule.move_pin(node, column)
+        tree.unlock(path[-1])
+        if not path[-1].on_device:
+            tree.prune(next((node for node in reversed(path) if node.on_device), None))
+        tree.prune(path[-1])
+        return fresh is not None
+
+    def _present(self, rule: PartialRule, path: list[Node]) -> list[tuple[Node, int]]:
+        """The nodes that have needed device pages of the rule, each with the first such column."""
+        if not len(needed := self.needed[rule.groups.start]):
+            return []
+        first = -len(needed) if rule.retention.is_encoder else int(needed[0])
+        columns = ((node, max(first, rule.first_cached(node))) for node in path)
+        return [(node, column) for node, column in columns if column < node.end]
+
+    def _copy(self) -> list[Pages] | None:
+        """By rule, fresh device pages that hold the missing columns; None if the copy failed."""
+        sources = [host[own] for host, own in zip(self.survey.host, self.missing, strict=True)]
+        for ledger, pages in zip(self.index.ledgers, sources, strict=True):
+            ledger.hold(pages)
+        fresh, loads = [], []
+        for rule in self.tree.rules:
+            count = len(self.missing[rule.groups.start]) * rule.width
+            self.offloader.make_room(rule.arena, count)
+            fresh.append(rule.take(count))
+            for group in rule.groups if count else ():
+                targets = rule.of_group(fresh[-1], group)
+                loads.append(Copy(self.tree.groups[group].arena, targets, sources[group]))
+        has_succeeded = self.offloader.copy(loads)
+        for ledger, pages in zip(self.index.ledgers, sources, strict=True):
+            ledger.drop(pages)
+        if has_succeeded:
+            return fresh
+        for rule, own in zip(self.tree.rules, fresh, strict=True):
+            rule.give(own)
+        return None
+
+    def _hand_out(self, rule: Rule, pages: Pages, path: list[Node]) -> None:
+        """Give each node the pages of its missing columns."""
+        columns, start = self.missing[rule.groups.start], 0
+        for node in path:
+            count = len(columns) if rule.retention.is_encoder else columns.searchsorted(node.end)
+            if (end := int(count) * rule.width) > start:
+                rule.add(node, pages[start:end])
+                start = end
