@@ -66,7 +66,7 @@ def without_overheads(spec, options):
     """The counts if reserved pages, fp8 scales and tables were free, as the reference has it."""
     planner = Planner(spec, PlanOptions.parse(options))
     counts = planner.counts(planner.options.budget_bytes)
-    return counts, dict(zip(planner.kinds, counts.units, strict=True))
+    return counts, dict(zip(planner.scopes, counts.units, strict=True))
 
 
 @pytest.mark.parametrize("index", range(NUM_CASES))
@@ -104,7 +104,7 @@ def check_counts(stage, counts, units, options):
     assert counts.num_requests == stage["max_num_reqs"]
     if "swa_max_total_num_tokens" in stage:
         assert units.get("full", 0) == stage["full_max_total_num_tokens"]
-        assert units.get("window", units.get("chunked")) == stage["swa_max_total_num_tokens"]
+        assert units["local"] == stage["swa_max_total_num_tokens"]
     if "max_mamba_cache_size" in stage:
         extra = stage.get("pre_alloc_size", 0) + stage["max_num_reqs"] * options["num_draft_tokens"]
         assert units["state"] == stage["max_mamba_cache_size"] + extra
