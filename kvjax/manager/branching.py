@@ -14,7 +14,7 @@ def fork(sharing: Sharing, overlap: Overlap, parent: SequenceState) -> Sequence:
     sharing.stop_waiting(parent)
     computed, known = parent.computed, parent.known
     holdings = parent.holdings.fork(parent.num_final() // sharing.page_size, parent.num_columns())
-    child = SequenceState(parent.rows, parent.ids(), parent.identity)
+    child = SequenceState(parent.rows, parent.ids(), parent.identity, parent.max_cached)
     child.start_running(handle := Sequence(child))
     child.start_from(holdings, computed, parent.moves)
     child.inherit(parent)

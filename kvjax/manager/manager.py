@@ -26,6 +26,7 @@ from kvjax.manager.stepper import Stepper
 from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
 from kvjax.prefix.identity import Content, EncoderInput, Label, encode_label
+from kvjax.prefix.nodes import NEVER
 from kvjax.prefix.policies import DEFAULT_POLICY, make_policy
 from kvjax.prefix.printing import format_tree
 from kvjax.prefix.tokens import Ints, as_int32
@@ -148,6 +149,7 @@ class CacheManager(Guarded):
         content: Iterable[Content] = (),
         encoder: EncoderInput | None = None,
         priority: int = 0,
+        max_cached: int | None = None,
     ) -> Sequence:
         """Start a sequence, and pin the longest reusable prefix of all but its last token.
 
@@ -158,6 +160,8 @@ class CacheManager(Guarded):
             content: The images or audio behind placeholder tokens.
             encoder: The encoder output, for an encoder-decoder model.
             priority: Under the `priority` policy, lower values are evicted first.
+            max_cached: Reuse at most this many tokens, from any tier and after `resume` too, so
+                that the others are run and give logits.
 
         Raises:
             TooManySequencesError: `max_running_requests` sequences are running.
@@ -165,8 +169,9 @@ class CacheManager(Guarded):
         ids = as_int32(prompt_ids, "Token ids")
         identity = self._admission.identity(len(ids), salt, adapter, content, encoder, priority)
         self._admission.check_length(len(ids), identity)
+        most = NEVER if max_cached is None else check_int("max_cached", max_cached)
         self._find_rows(1)
-        seq = Sequence(state := SequenceState(self._rows, ids.tobytes(), identity))
+        seq = Sequence(state := SequenceState(self._rows, ids.tobytes(), identity, most))
         self._start(seq, state)
         self._counters.num_requests += 1
         self._counters.prompt_tokens += len(ids)

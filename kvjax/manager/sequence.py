@@ -59,6 +59,7 @@ class SequenceState:
         "incoming",
         "is_released",
         "limited_by",
+        "max_cached",
         "moves",
         "num_cached",
         "num_matched",
@@ -74,12 +75,12 @@ class SequenceState:
     handle: "weakref.ref[Sequence]"
     """These two are set while the sequence is running."""
 
-    def __init__(self, rows: "Rows", ids: bytes, identity: Identity) -> None:
+    def __init__(self, rows: "Rows", ids: bytes, identity: Identity, max_cached: int) -> None:
         rows.num_created += 1
         self.rows, self.number, self.identity = rows, rows.num_created, identity
         self._ids, self._later_ids = ids, bytearray()
         """int32. Ids that are added later join the others only when all are needed."""
-        self.row, self.is_released = -1, False
+        self.row, self.is_released, self.max_cached = -1, False, max_cached
         self.moves: Moves | None = None
         self.incoming: Incoming | None = None
         self.limited_by: str | None = None
@@ -153,6 +154,11 @@ class SequenceState:
         if self.rows.pair_keys:
             return PrefixKey.of_pairs(self.ids(), start, end, size, marks)
         return PrefixKey(self.ids(), 0, end, 4 * size, marks)
+
+    def reusable_key(self) -> PrefixKey:
+        """The key of all that it may reuse. Its last token must run, to give logits."""
+        length = self.rows.known[self.row] - 1 if self.shareable else 0
+        return self.key(0, min(length, self.max_cached) // self.rows.page_size)
 
     # Its row.
 
@@ -384,10 +390,10 @@ class Rows:
     def check_room(self, count: int) -> None:
         if count > len(self._free):
             note = f" {self.num_abandoned} were dropped without release(), and need reset()."
+            note = note if self.num_abandoned else ""
             raise TooManySequencesError(
                 f"{self.num_running} sequences are running, and {count} more would exceed "
-                f"max_running_requests={len(self.states)}. Release or retract one."
-                + note * bool(self.num_abandoned)
+                f"max_running_requests={len(self.states)}. Release or retract one.{note}"
             )
 
     def seat(self, state: SequenceState, known: int, last_id: int) -> int:

@@ -81,7 +81,7 @@ class Sharing:
             return
         known, root = seq.known, tree.root(identity.namespace)
         seq.shareable = self.rope_len if known <= self.rope_len else 0
-        key = seq.key(0, (known - 1) // size if seq.shareable else 0)
+        key = seq.reusable_key()
         path = [root, *tree.walk(root, key)]
         while path[-1].locks and self._publish_decoded(path[-1], key, seq.ids()):
             path += tree.walk(path[-1], key)

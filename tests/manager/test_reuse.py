@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvjax import Content, EncoderInput, LayerSpec, Retention, content_digest
+from kvjax import Content, EncoderInput, InvalidArgumentError, LayerSpec, Retention, content_digest
 from kvjax.prefix.identity import namespace
 from tests.support.simulation import FULL, HEADS, Job, Simulation, tiny_plan
 
@@ -30,6 +30,27 @@ def test_a_hit_is_the_longest_common_prefix_in_whole_pages(page_size, pair_keys,
             common = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
             longest = max(longest, min(common - pair_keys, len(earlier), len(prompt) - 1))
         assert hit(sim, prompt) == longest // page_size * page_size
+
+
+@pytest.mark.parametrize(("max_cached", "reused"), [(0, 0), (7, 4), (8, 8), (100, 20), (None, 20)])
+def test_max_cached_limits_a_hit_after_resuming_too(max_cached, reused):
+    sim = Simulation(tiny_plan())
+    sim.serve(list(range(22)))
+    request = sim.admit(list(range(22)), max_cached=max_cached)
+    assert request.seq.num_cached == reused
+    sim.prefill(request)
+    sim.retract(request)
+    sim.resume(request)
+    assert request.seq.num_computed == reused
+    sim.prefill(request)
+
+
+@pytest.mark.parametrize("max_cached", [-1, 1.5, True, "4"])
+def test_a_bad_max_cached_takes_no_row(max_cached):
+    manager = Simulation(tiny_plan()).manager
+    with pytest.raises(InvalidArgumentError, match="max_cached"):
+        manager.admit([1, 2, 3], max_cached=max_cached)
+    assert manager.stats().num_running == 0
 
 
 def test_chunks_are_shared_while_the_rest_is_still_prefilling():

@@ -178,10 +178,8 @@ class Simulation:
 
     # Sequences.
 
-    def admit(self, tokens, salt=None, adapter=None, content=(), encoder=None, priority=0):
-        seq = self.manager.admit(
-            tokens, salt, adapter, content=content, encoder=encoder, priority=priority
-        )
+    def admit(self, tokens, salt=None, adapter=None, content=(), encoder=None, **options):
+        seq = self.manager.admit(tokens, salt, adapter, content=content, encoder=encoder, **options)
         identity = label((salt, adapter, encoder))
         encoder_len = encoder.num_tokens if encoder else 0
         request = Request(seq, list(tokens), len(tokens), identity, list(content), encoder_len)

@@ -42,6 +42,14 @@ def test_evicted_conversations_come_back(model, write_policy):
     sim.drain()
 
 
+def test_max_cached_limits_what_comes_back():
+    sim = make(host_ratio=20)
+    for n in range(8):
+        sim.serve(prompt(n))
+    assert sim.hit(prompt(0), max_cached=9) == sim.tier_stats.host_hit_tokens == 8
+    assert sim.hit(prompt(1)) == 16
+
+
 def test_each_write_policy_copies_at_its_own_time():
     def offloaded(policy):
         sim, counts = make(write_policy=policy), []

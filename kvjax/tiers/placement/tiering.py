@@ -252,7 +252,7 @@ class Tiering:
 
     def _prefix(self, seq: SequenceState) -> Prefix:
         identity, size = seq.identity, self.books.tree.page_size
-        key = seq.key(0, (seq.known - 1) // size)
+        key = seq.reusable_key()
         return Prefix(identity.namespace, key, -(-identity.encoder_len // size), identity.spans)
 
     def _load(self, seq: SequenceState, request: _Request) -> None:
