@@ -16,6 +16,7 @@ import jax
 import torch
 
 from kvjax.errors import LeaseError
+from kvjax.manager.order import Record
 from kvjax.planning.plans import Plan
 from kvjax.torch_compat.memory import Memory, describe, leaf_layouts
 
@@ -113,6 +114,24 @@ class LeasedMemory(Memory):
             view = super()._make(label, make)
             self._mapping.shapes[label] = _geometry(view)
         return view
+
+
+def read_record(array: jax.Array, device: torch.device) -> Record:
+    """One device's record of steps. Through JAX, this copy would cost several leases."""
+    if not array.is_ready():
+        _wait_until_ready(array, device)
+    return Record(*_record_at(array.unsafe_buffer_pointer(), device).tolist())
+
+
+def write_record(array: jax.Array, device: torch.device, record: Record) -> None:
+    """Change a leased record in place, and wait for that."""
+    _record_at(array.unsafe_buffer_pointer(), device).copy_(torch.tensor(record, device="cpu"))
+
+
+@functools.lru_cache(maxsize=_MAX_IDLE)
+def _record_at(address: int, device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):
+        return _tensor_at(address, (len(Record._fields),), torch.int32, device, [])
 
 
 def _expire(view: Any, label: str) -> None:

@@ -1,7 +1,6 @@
 """Handing a whole cache to the other framework for a while."""
 
 import contextlib
-import dataclasses
 import functools
 import gc
 import logging
@@ -18,7 +17,7 @@ from kvjax.pools import records
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_alive, check_type, is_traced
 from kvjax.torch_compat import dlpack
-from kvjax.torch_compat.leased import LeasedMemory
+from kvjax.torch_compat.leased import LeasedMemory, read_record, write_record
 from kvjax.torch_compat.memory import describe, leaf_layouts
 from kvjax.torch_compat.views import TorchKVCache, check_plan
 
@@ -44,7 +43,10 @@ class Lease:
         arrays, structure = jax.tree.flatten(cache)
         _check_leasable(arrays)
         devices = _devices(arrays[0].sharding)
-        self._records = {device: records.read(cache.record, device) for device in devices}
+        self._records = {
+            device: read_record(_parts([cache.record], device, devices)[0], _torch_device(device))
+            for device in devices
+        }
         for record in self._records.values():
             check_record(record)
         # A GPU refuses to donate an array that something else views. A CPU copies it.
@@ -104,11 +106,12 @@ class Lease:
                     f"The lease cannot end: a tensor made from {', '.join(held)} is still alive. "
                     "Delete it, or keep a clone() instead, and call close() again."
                 )
+        for device, views in self._shards.items():
+            if views.record != self._records[device]:
+                (part,) = _parts([self._cache.record], device, list(self._shards))
+                write_record(part, views.device, views.record)
         for memory in self._memories:
             memory.end()
-        if (ended := {at: views.record for at, views in self._shards.items()}) != self._records:
-            record = records.replace(self._cache.record, ended)
-            self._cache = dataclasses.replace(self._cache, record=record)
         self._is_closed = True
         return self._cache
 
