@@ -134,7 +134,7 @@ def private_names(tree):
 def test_no_file_uses_the_private_names_of_another():
     names = {path: private_names(ast.parse(path.read_text())) for path in SOURCES}
     ours = set().union(*(defined for defined, _ in names.values()))
-    ours -= set(dir(collections.namedtuple("Any", [])))
+    ours -= {*dir(collections.namedtuple("Any", [])), "_buffers"}  # The last is a torch module's.
     found = {module_of(path): (used - own) & ours for path, (own, used) in names.items()}
     assert {module: each for module, each in found.items() if each} == {}
 

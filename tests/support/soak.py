@@ -69,10 +69,12 @@ def soak_one(policies, num_ops, seed, folder):
 
 def soak_share(index, num_ops, seed):
     logging.disable(logging.WARNING)  # a handler that keeps its records would look like a leak
+    gc.freeze()  # or each sample would walk all that earlier tests have left
     try:
         with tempfile.TemporaryDirectory() as folder:
             return soak_one(POLICIES[index % len(POLICIES)], num_ops, seed + index, folder)
     finally:
+        gc.unfreeze()
         logging.disable(logging.NOTSET)
 
 

@@ -156,6 +156,7 @@ class TieredOps(RandomOps):
         ("op_finish", 16),
         ("op_crowd_out", 6),
         ("op_flush", 1),
+        ("op_come_back", 2),
         ("op_export", 1.5),
         ("op_receive", 1.5),
         ("op_restart", 0.4),
@@ -263,12 +264,24 @@ class TieredOps(RandomOps):
         tree, offloader = self.books.tree, self.tiers._tiering.offloader
         arena = rng.choice(tree.arenas)
         self.tiers._pool.cache = self.device
+        self.books.guard.is_changing = True
         offloader.make_room(arena, rng.randint(arena.free.num_free, num_available(tree, arena)))
         offloader.copy([])
+        self.books.guard.is_changing = False
 
     def op_flush(self, rng):
         self.flush()
         assert self.tier_stats.pending_pages == 0
+
+    def op_come_back(self, rng):
+        """A request that arrives after a long while, when only storage has its prefix."""
+        self.op_finish(rng)
+        self.flush()
+        self.books.guard.is_changing = True  # As in the manager's own calls, in case of Ctrl-C.
+        self.evict_device()
+        self.evict_host()
+        self.books.guard.is_changing = False
+        self.op_admit_and_wait(rng)
 
     def op_invalidate(self, rng):
         same = self.manager.weight_version

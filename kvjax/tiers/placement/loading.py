@@ -1,5 +1,7 @@
 """Brings a prefix from the host into the device's part of the tree."""
 
+from collections.abc import Callable
+
 from kvjax.allocators.free_list import Pages
 from kvjax.prefix.eviction import num_available
 from kvjax.prefix.nodes import Node
@@ -30,8 +32,12 @@ class Load:
     def has_encoder(self) -> bool:
         return any(len(self.needed[group]) for group in self.survey.encoders)
 
-    def run(self, uses: float, priority: int) -> bool:
-        """Copy the missing pages and give them to their nodes. Returns whether that succeeded."""
+    def run(self, uses: float, priority: int, attach: Callable[[], None]) -> bool:
+        """Copy the missing pages and give them to their nodes. Returns whether that succeeded.
+
+        `attach` is called while the path is still locked. At the start of a chunk no page may be
+        needed, and a node without any lasts only as long as its locks.
+        """
         tree, path = self.tree, self.index.path_to(self.prefix, self.end)
         # Making room must not evict the pages that are there already.
         tree.lock(path[-1])
@@ -44,6 +50,7 @@ class Load:
             tree.publish(tree.root(self.prefix.namespace), key, uses, priority)
             for each, pages in zip(tree.rules, fresh, strict=True):
                 self._hand_out(each, pages, path)
+            attach()
         for rule, node, column in pins:
             rule.move_pin(node, column)
         tree.unlock(path[-1])

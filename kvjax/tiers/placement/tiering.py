@@ -262,12 +262,15 @@ class Tiering:
         adds_encoder = load.has_encoder and not seq.holdings.has_encoder()
         if gain < (0 if adds_encoder else max(1, self.policies.load_threshold * load.must_copy)):
             return
-        if not load.run(seq.uses, seq.identity.priority):
+
+        def attach() -> None:
+            self.books.counters.count_hit(seq, -request.is_admission)
+            self.books.sharing.match_again(seq)
+            self.books.counters.count_hit(seq, request.is_admission)
+
+        if not load.run(seq.uses, seq.identity.priority, attach):
             return
         if load.must_copy and request.fetch is not None:
             self._stats.storage_hit_tokens += gain
         elif load.must_copy:
             self._stats.host_hit_tokens += gain
-        self.books.counters.count_hit(seq, -request.is_admission)
-        self.books.sharing.match_again(seq)
-        self.books.counters.count_hit(seq, request.is_admission)
