@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 
 import kvjax
+from kvjax.manager.manager import books_of
+from kvjax.prefix.eviction import make_room, num_available
 from tests.support.simulation import FULL, RECURRENT, WINDOW, tiny_plan
 
 
@@ -99,3 +101,53 @@ def test_memory_follows_the_tokens_that_are_held():
     assert keeper.num_cached == 16
     assert 2_000_000 < cached < 2_500_000
     assert left < 100_000
+
+
+LONG_WINDOW = kvjax.LayerSpec(FULL.attention, kvjax.Retention("window", 32))
+
+
+def long_window_manager(num_pages):
+    layers = (FULL, *[LONG_WINDOW] * 5)
+    return kvjax.CacheManager(tiny_plan(layers, page_size=1, num_pages=num_pages, context_len=4096))
+
+
+def prefilled(manager, prompt):
+    seq = manager.admit(prompt)
+    manager.commit(manager.prepare([seq], seq.num_tokens - seq.num_cached))
+    return seq
+
+
+def test_a_leaf_without_window_pages_is_cut_at_once_and_only_by_the_shortfall():
+    lines = []
+    for shortfall in (10, 1000):
+        manager = long_window_manager(4000)
+        manager.release(prefilled(manager, [1] * 2000))
+        tree = books_of(manager).tree
+        (arena,), (_, window) = tree.arenas, tree.rules
+        while window.num_evictable:
+            window.evict(arena.queue.first()[0], window.num_evictable)
+        wanted = arena.free.num_free + shortfall
+        lines.append(count_lines(lambda t=tree, a=arena, n=wanted: make_room(t, a, n)))
+        assert arena.free.num_free == wanted
+    assert lines[0] == lines[1]
+
+
+def test_the_pages_that_a_window_leaves_gather_but_still_go_when_nothing_else_can():
+    manager = long_window_manager(400)
+    manager.release(prefilled(manager, [2] * 20))
+    seq = prefilled(manager, [1] * 33)
+    tree = books_of(manager).tree
+    (arena,) = tree.arenas
+
+    def decode_and_evict(num_steps, num_pages):
+        for _ in range(num_steps):
+            manager.append([seq], [0])
+            manager.commit(manager.prepare([seq], 1))
+        make_room(tree, arena, arena.free.num_free + num_pages)
+        manager.audit()
+        return manager.stats().groups["full"].evicted
+
+    assert decode_and_evict(1, 6) == 1  # Two spare columns wait, so the other prompt is cut.
+    assert decode_and_evict(2, 20) == 1  # Now there are four.
+    assert decode_and_evict(1, 19 * 6 + 5) == 20
+    assert num_available(tree, arena) == arena.free.num_free

@@ -15,12 +15,13 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+import kvjax
 from kvjax.manager import sharing, upload
 from kvjax.prefix.policies import POLICY_NAMES
 from kvjax.prefix.rules.paged import PagedRule
 from kvjax.prefix.rules.whole import StateRule
 from tests.support.random_ops import RandomOps
-from tests.support.simulation import MODELS, tiny_plan
+from tests.support.simulation import FULL, MODELS, tiny_plan
 
 seeds = st.integers(0, 2**32).map(random.Random)
 
@@ -72,6 +73,18 @@ def test_state_machine(model):
     # Operations draw their arguments from seeds, which do not shrink.
     options = settings(max_examples=12, stateful_step_count=50, phases=[Phase.generate])
     run_state_machine_as_test(machine_for(model), settings=options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_window_of_many_pages(seed):
+    window = kvjax.LayerSpec(FULL.attention, kvjax.Retention("window", 24))
+    plan = tiny_plan((FULL, window, window), page_size=1, num_pages=100, num_draft_tokens=4)
+    sim, rng = RandomOps(plan), random.Random(seed)
+    for _ in range(400):
+        sim.random_op(rng)
+        sim.check()
+    assert all(group.evicted for group in sim.manager.stats().groups.values())
+    sim.drain()
 
 
 def run_mixed(num_seeds):

@@ -8,8 +8,8 @@ from kvjax.planning.retention import Retention
 from kvjax.prefix.nodes import NEVER, Node
 from kvjax.prefix.rules.base import Arena, Context, Rule
 
-SPARE, KEPT = 0, 1
-"""The first part of a rank in an arena's queue. See `Node.kept_from`."""
+SPARE, GATHERING, KEPT = range(3)
+"""The first part of a rank in an arena's queue. See `Node.kept_from`, and `min_batch`."""
 
 
 class PartialRule(Rule):
@@ -26,6 +26,11 @@ class PartialRule(Rule):
         self.pins: dict[Node, list[int]] = {}
         """The column at which each pin of a node starts, in ascending order."""
         self.num_evictable = 0
+        self.min_batch = (
+            retention.num_tokens // (8 * context.page_size) if retention.is_local else 0
+        )
+        """A window that slides through a node leaves it one spare column at a time. They gather
+        until there are this many, since evicting each alone would cost more than the step."""
 
     def first_cached(self, node: Node) -> int:
         """The first column for which the node has pages; its end if it has none."""
@@ -52,10 +57,11 @@ class PartialRule(Rule):
             bisect.insort(pins, new)
         elif not pins:
             del self.pins[node]
-        if (after := pins[0] if pins else node.end) > before:
-            self.num_evictable += (after - before) * self.width
-            # The rank follows the first evictable page, which changes only if there was none.
-            if (node.end - before) * self.width == len(node.pages[self.index]):
+        if (gain := (pins[0] if pins else node.end) - before) > 0:
+            self.num_evictable += gain * self.width
+            had = before - node.end + len(node.pages[self.index]) // self.width
+            # Only in these cases can the rank change.
+            if not had or not pins or had < self.min_batch <= had + gain:
                 self._requeue(node)
 
     def add(self, node: Node, pages: Pages) -> None:
@@ -158,6 +164,8 @@ class PartialRule(Rule):
         if first >= (pins[0] if pins else node.end):
             queue.discard(item)
             return
-        is_spare, rank = first < node.kept_from[self.index], queue.rank(item)
-        if rank is None or is_spare != (rank[0] == SPARE):
-            queue.put(item, (SPARE, 0) if is_spare else (KEPT, self.context.rank(node)))
+        kind, rank = KEPT, queue.rank(item)
+        if first < node.kept_from[self.index]:
+            kind = GATHERING if pins and pins[0] - first < self.min_batch else SPARE
+        if rank is None or rank[0] != kind:
+            queue.put(item, (kind, self.context.rank(node) if kind == KEPT else 0))
