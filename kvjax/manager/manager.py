@@ -168,7 +168,7 @@ class CacheManager(Guarded):
             # A sequence may have been retracted while its token was on the way.
             states = [self._with_room(seq, 1) for seq in seqs]
             check_distinct(seqs)
-            self._guard.is_changing = True
+            self._books.guard.is_changing = True
             for i, state in enumerate(states):
                 state.extend(ids[i : i + 1].tobytes())
         else:
@@ -177,7 +177,7 @@ class CacheManager(Guarded):
             if is_long or (self._open.works and self._open.have_drafts()):
                 for seq in seqs:
                     self._with_room(seq, 1)
-            self._guard.is_changing = True
+            self._books.guard.is_changing = True
             rows.append(members, known, ids)
         if self._sharing.awaiting_ids:
             self._sharing.ids_arrived()
@@ -194,7 +194,7 @@ class CacheManager(Guarded):
         is_prompt = is_unstarted and not state.computed and identity.spans == ((0, start),)
         if is_prompt and not self._plan.causal:
             identity = self._admission.with_prompt(identity, end)
-        self._guard.is_changing = True
+        self._books.guard.is_changing = True
         state.identity = identity
         state.extend(ids.tobytes())
         if state.row >= 0 and end - state.computed > 1:
@@ -220,7 +220,7 @@ class CacheManager(Guarded):
     @mending
     def release(self, seq: Sequence) -> None:
         """End a sequence. Its committed pages stay cached. Releasing it again does nothing."""
-        state, guard = self._rows.state_of(seq), self._guard
+        state, guard = self._rows.state_of(seq), self._books.guard
         if state.row >= 0 and not guard.is_changing:  # After an interrupt, `reset` frees the row.
             guard.is_changing = True
             self._stop(state)
@@ -231,7 +231,7 @@ class CacheManager(Guarded):
     def retract(self, seq: Sequence) -> None:
         """Give up a sequence's pages and row to make room, but keep its tokens for `resume`."""
         state = self._rows.running_state_of(seq)
-        self._guard.is_changing = True
+        self._books.guard.is_changing = True
         self._stop(state)
         self._counters.num_retractions += 1
         logger.debug("Retracted %s", seq)
@@ -248,7 +248,7 @@ class CacheManager(Guarded):
 
     def _find_rows(self, count: int) -> None:
         """The last check of a call that starts sequences. Its changes begin here."""
-        rows, self._guard.is_changing = self._rows, True
+        rows, self._books.guard.is_changing = self._rows, True
         if rows.dropped or not rows.has_room(count):
             rows.forget_batches()  # They may be all that still refers to a sequence.
             self._release_dropped()
@@ -304,7 +304,7 @@ class CacheManager(Guarded):
         length = check_int("num_tokens", num_tokens, 1)
         if length > state.known:
             raise InvalidArgumentError(f"{seq} cannot be truncated to {length} tokens.")
-        self._guard.is_changing = True
+        self._books.guard.is_changing = True
         branching.truncate(self._sharing, self._overlap, state, length)
 
     # Steps.
@@ -346,9 +346,9 @@ class CacheManager(Guarded):
         """
         members = self._rows.members(as_list(seqs))
         if self._rows.dropped:
-            self._guard.is_changing = True
+            self._books.guard.is_changing = True
             self._release_dropped()
-            self._guard.is_changing = False
+            self._books.guard.is_changing = False
         try:
             prepared = self._stepper.prepare(members, num_tokens, drafts, draft_parents)
         except OutOfPagesError:
@@ -376,7 +376,7 @@ class CacheManager(Guarded):
         work = work_of(step, self._stepper)
         if work.status == "committed":
             raise _closed(step, work.status)
-        self._guard.is_changing = True
+        self._books.guard.is_changing = True
         self._open.cancel(work, may_have_run=step.begun_in_torch)
 
     # The whole cache.
@@ -389,7 +389,7 @@ class CacheManager(Guarded):
         resume one to recompute it.
         """
         encode_label(weight_version, "weight_version")
-        self._guard.is_changing = True
+        self._books.guard.is_changing = True
         self._weights.is_repeated = weight_version == self._weights.version
         self._weights.version = weight_version
         self._sharing.invalidate()
@@ -401,7 +401,7 @@ class CacheManager(Guarded):
 
         It also mends a manager in which a call was interrupted.
         """
-        self._guard.is_changing = True
+        self._books.guard.is_changing = True
         self._counters.num_retractions += sum(not seq.is_released for seq in self._rows.running())
         self._open.forget_all()
         self._open.log.restart()
@@ -410,7 +410,7 @@ class CacheManager(Guarded):
         self._tree.reset()
         if self._sharing.tiers is not None:
             self._sharing.tiers.reset()
-        self._guard.is_changing = False
+        self._books.guard.is_changing = False
 
     @exclusive
     def audit(self) -> None:
@@ -421,7 +421,7 @@ class CacheManager(Guarded):
 
     def stats(self) -> Stats:
         """Take a snapshot. Unlike the other methods, this one may be called from any thread."""
-        with self._guard.lock:
+        with self._books.guard.lock:
             tiers = None if self._sharing.tiers is None else self._sharing.tiers.stats()
             return snapshot(self._tree, self._rows.num_running, self._counters, tiers)
 

@@ -17,14 +17,17 @@ class Overlap:
 
     def __init__(self, num_rows: int) -> None:
         self._num_rows = num_rows
+        self._rows: np.ndarray | list[int] | None = None
+        self._by_row: np.ndarray | None = None
+        self._changes: dict[int, int] = {}
+        """The placeholders of rows that have got another sequence, or another length, since."""
         self.commit([], 0, 0)
 
     def commit(self, rows: np.ndarray | list[int], number: int, num_drafts: int) -> None:
         """Note the newest step and its rows. An idle one has none, and samples for nobody."""
-        self._rows, self._number = rows, number
-        self._changes: dict[int, int] = {}
-        """The placeholders of rows that have got another sequence, or another length, since."""
-        self._by_row: np.ndarray | None = None
+        if rows is not self._rows or self._changes:  # Otherwise the batch is the last one again.
+            self._rows, self._by_row, self._changes = rows, None, {}
+        self._number = number
         # After drafts, the ids of the step's own token and of those accepted may all come later.
         self._most_outstanding = num_drafts and num_drafts + 1
 
@@ -47,11 +50,11 @@ class Overlap:
     def _table(self) -> np.ndarray:
         """The placeholder of every row. It is made only for a step that needs it."""
         if self._by_row is None:
-            self._by_row = np.full(self._num_rows, NO_SOURCE)
+            self._by_row = np.full(self._num_rows, NO_SOURCE, np.int32)
             self._by_row[self._rows] = np.arange(-1, -1 - len(self._rows), -1)
         while self._changes:
             row, placeholder = self._changes.popitem()
-            self._by_row[row] = placeholder
+            self._by_row[row], self._rows = placeholder, None
         return self._by_row
 
     def check(self, seq: object, num_outstanding: int, placeholder: int) -> None:

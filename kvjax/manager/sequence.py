@@ -349,8 +349,9 @@ class Rows:
         self.plan, self.lock, self.num_created = plan, lock, 0
         self.page_size, self.pair_keys = plan.page_size, plan.pair_keys
         count = plan.max_running_requests + plan.num_prealloc_rows
-        numbers = RowVectors(*(array("q", bytes(8 * count)) for _ in RowVectors._fields))
-        self.vectors = RowVectors(*(np.frombuffer(each, np.int64) for each in numbers))
+        codes = ("i" if name == "last_id" else "q" for name in RowVectors._fields)
+        numbers = RowVectors(*(array(code, [0]) * count for code in codes))
+        self.vectors = RowVectors(*map(np.asarray, numbers))
         self.computed, self.known, self.last_id = numbers[:3]
         self.steady_until = numbers.steady_until
         """A *steady* sequence can run one token at a time in its own pages, up to this length,

@@ -103,11 +103,13 @@ def _pack_vectors(work: Work, vectors: Vectors, packed: np.ndarray, at: StepFiel
 def _pack_growth(work: Work, tree: Tree, rows: Rows, cells: memoryview, layout: FieldMap) -> None:
     """Each growing sequence has one entry in every paged table, so the first table's are copied."""
     at, size, num_seqs = layout.starts, len(work.rows), layout.bucket.num_seqs
-    first, *others = (table * num_seqs for rule in tree.paged for table in rule.tables)
+    first = tree.paged_tables[0] * num_seqs
     starts, counts = cells[at.entry_starts + first :], cells[at.entry_counts + first :]
+    lengths, row_of, page_size = rows.steady_until, work.rows, tree.page_size
     for i in work.growing:
-        starts[i], counts[i] = rows.steady_until[work.rows[i]] // tree.page_size, 1
-    for offset in others:
+        starts[i], counts[i] = lengths[row_of[i]] // page_size, 1
+    for table in tree.paged_tables[1:]:
+        offset = table * num_seqs
         cells[at.entry_starts + offset : at.entry_starts + offset + size] = starts[:size]
         cells[at.entry_counts + offset : at.entry_counts + offset + size] = counts[:size]
 

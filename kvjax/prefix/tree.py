@@ -62,6 +62,7 @@ class Tree:
         first = 0
         for rule in self.tables:
             rule.tables = range(first, first := first + rule.width)
+        self.paged_tables = [table for rule in self.paged for table in rule.tables]
         for rule in self.paged:
             rule.arena.paged_width += rule.width
             rule.arena.full_width += rule.width * rule.retention.is_full
