@@ -57,6 +57,9 @@ def generate(
     raw: Annotated[bool, _option("Prompts", "Skip the chat template.", "--raw")] = False,
     max_new_tokens: Annotated[int, _option("Sampling", "The longest answer.")] = 64,
     temperature: Annotated[float, _option("Sampling", "0 is greedy.")] = 0.0,
+    top_k: Annotated[
+        int | None, _option("Sampling", "How many of the likeliest tokens to draw from.")
+    ] = None,
     top_p: Annotated[float, _option("Sampling", "The share of probability to draw from.")] = 1.0,
     samples: Annotated[int, _option("Sampling", "Answers for each prompt.")] = 1,
     seed: Annotated[int | None, _option("Sampling", "Makes sampling repeatable.")] = None,
@@ -92,7 +95,12 @@ def generate(
         ) from error
 
     sampling = lib.Sampling(
-        max_new_tokens=max_new_tokens, temperature=temperature, top_p=top_p, n=samples, seed=seed
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        n=samples,
+        seed=seed,
     )
     if prompt is None:
         prompt, system = list(demo.QUESTIONS), demo.SYSTEM if system is None else system

@@ -13,8 +13,10 @@ import numpy as np
 import kvjax
 from kvjax.engine.interrupts import clean_interrupts
 from kvjax.engine.model import Llama
+from kvjax.engine.prompt_scores import Span, find_spans, next_tokens
 from kvjax.engine.requests import EngineStats, Request, Sampling, reason_to_finish, sample_seeds
-from kvjax.engine.runner import Choice, Runner
+from kvjax.engine.runner import Runner
+from kvjax.engine.sampler import Choice, ChosenRow
 from kvjax.engine.scheduler import Scheduler, Work
 
 TokenIds = Sequence[int] | np.ndarray
@@ -53,7 +55,7 @@ class Engine:
         self._overlap = overlap and not self.plan.num_draft_tokens
         self._runner = Runner(model, cache)
         self._scheduler = Scheduler(manager, self.stats)
-        self._in_flight: tuple[list[Work], Choice] | None = None
+        self._in_flight: tuple[list[Work], list[Span], Choice] | None = None
         self._update: tuple[list[jax.Array], str] | None = None
         """The weights and their version, while `update_weights` is switching to them."""
         self._needs_recovery = False
@@ -134,7 +136,9 @@ class Engine:
     def _dispatch(self, step: kvjax.Step, work: list[Work]) -> None:
         requests = [item.job.request for item in work]
         sampled = any(request.sampling.temperature for request in requests)
-        choice = self._runner.run(step.inputs, requests if sampled else None)
+        spans = find_spans(work)
+        targets = next_tokens(spans, step.inputs.bucket.num_tokens) if spans else None
+        choice = self._runner.run(step.inputs, requests if sampled else None, targets)
         for job, num_tokens, _, chooses in work:
             if not job.started:
                 job.request.cached_tokens, job.started = job.seq.num_computed, True
@@ -145,9 +149,9 @@ class Engine:
             # Steps run in order, so this KV exists for whatever is prepared from now on.
             self.manager.commit(step)
             self.stats.overlapped_steps += self._drain()
-            self._in_flight = work, choice
+            self._in_flight = work, spans, choice
         else:
-            self._read(work, choice, step)
+            self._read(work, spans, choice, step)
 
     def _drain(self) -> bool:
         """Read the step in flight, if there is one."""
@@ -157,16 +161,21 @@ class Engine:
         return bool(in_flight)
 
     def _read(
-        self, work: list[Work], choice: Choice, uncommitted: kvjax.Step | None = None
+        self,
+        work: list[Work],
+        spans: list[Span],
+        choice: Choice,
+        uncommitted: kvjax.Step | None = None,
     ) -> None:
         """Wait for a step's tokens, and give them to the requests and the manager."""
-        rows = zip(work, choice.token_ids.tolist(), choice.logprobs.tolist(), strict=False)
+        if spans:
+            self._read_prompt_scores(spans, np.asarray(choice.prompt_logprobs))
         accepted, live = [], []
-        for item, token_ids, logprobs in rows:
+        for item, row in zip(work, choice.read(), strict=False):
             item.job.num_unread -= item.chooses
             # With overlap, a request runs for one step past its stop token.
             wanted = item.chooses and item.job.request.finish_reason is None
-            accepted.append(self._accept(item, token_ids, logprobs) if wanted else 0)
+            accepted.append(self._accept(item, row) if wanted else 0)
             live += [item.job] * wanted
         if uncommitted:
             drafted = any(item.drafts for item in work)
@@ -178,15 +187,25 @@ class Engine:
             if job.request.finish_reason:
                 self._scheduler.end(job.request, job.request.finish_reason)
 
-    def _accept(self, item: Work, token_ids: list[int], logprobs: list[float]) -> int:
+    def _read_prompt_scores(self, spans: list[Span], logprobs: np.ndarray) -> None:
+        for span in spans:
+            is_finite = np.isfinite(logprobs[span.rows])
+            if not is_finite.all():
+                self._refuse_logits(span.request, span.position + int(is_finite.argmin()) + 1)
+            span.record(logprobs)
+
+    def _accept(self, item: Work, row: ChosenRow) -> int:
         """Take the model's tokens for as long as the drafts foresaw them; count those drafts."""
+        token_ids, logprobs, tempered, sampled = row
         request, first = item.job.request, len(token_ids) - 1 - len(item.drafts)
         for count, draft in enumerate([*item.drafts, None]):
             token = token_ids[first + count]
             if not math.isfinite(logprobs[first + count]):
-                self._refuse_logits(request)
-            # In this order, an interrupt cannot leave a token without its log-probability.
+                self._refuse_logits(request, len(request.prompt_ids) + len(request.token_ids))
+            # In this order, an interrupt cannot leave a token without its log-probabilities.
             request.logprobs.append(logprobs[first + count])
+            request.tempered_logprobs.append(tempered[first + count])
+            request.sampled_logprobs.append(sampled[first + count])
             request.token_ids.append(token)
             request.finish_reason = reason_to_finish(request)
             if request.finish_reason or token != draft:
@@ -196,14 +215,14 @@ class Engine:
         self.stats.accepted_tokens += count
         return count
 
-    def _refuse_logits(self, request: Request) -> NoReturn:
+    def _refuse_logits(self, request: Request, num_tokens: int) -> NoReturn:
         """Say why the logits are not finite. If the model is the cause, the request ends."""
         self._runner.cache.check(self.manager)
         request.finish_reason = "cancelled"
         raise kvjax.KVJaxError(
-            f"The logits after {len(request.prompt_ids) + len(request.token_ids)} tokens of a "
-            "request are not finite, so it was cancelled. Check the weights for NaN; if the model "
-            "or its KV is in float16 or fp8, use a type with a wider range."
+            f"The logits after {num_tokens} tokens of a request are not finite, so it was "
+            "cancelled. Check the weights for NaN; if the model or its KV is in float16 or fp8, "
+            "use a type with a wider range."
         )
 
     def _make_room(self) -> None:
@@ -240,7 +259,7 @@ class Engine:
             self.manager.invalidate(version)
             self._update = None
 
-    def warm_up(self, *, sampled: bool = False) -> None:
+    def warm_up(self, *, sampled: bool = False, prompt_logprobs: bool = False) -> None:
         """Compile every shape of step now; with `sampled`, for temperatures above zero too."""
         with self._changing():
             self._drain()
@@ -248,7 +267,7 @@ class Engine:
                 self._runner.cache = self.tiers.warm_up(self._runner.cache)
             # The first runs twice, since a step's results may be placed unlike its arguments.
             for bucket in (self.plan.buckets[0], *self.plan.buckets):
-                self._runner.run(kvjax.StepInputs.empty(bucket), [] if sampled else None)
+                self._runner.warm_up(bucket, sampled, prompt_logprobs)
 
     def backends(self) -> dict[str, tuple[str, ...]]:
         """The back end of each kernel, in the largest decode and prefill steps."""
@@ -301,7 +320,9 @@ class Engine:
             raise kvjax.InvalidArgumentError(f"salt must be a string, not {type(salt).__name__}.")
         limit = min(sampling.max_new_tokens, self.plan.context_len - len(prompt))
         sampling = dataclasses.replace(sampling, max_new_tokens=limit)
-        return [Request(prompt, sampling, seed, salt) for seed in sample_seeds(sampling)]
+        scores: list[float] | None = [] if sampling.prompt_logprobs else None
+        seeds = sample_seeds(sampling)
+        return [Request(prompt, sampling, seed, salt, prompt_logprobs=scores) for seed in seeds]
 
     def _check(self, prompt_ids: TokenIds) -> np.ndarray:
         self._recover()

@@ -150,9 +150,20 @@ class Llama(nnx.Module):
         self, token_ids: jax.Array, cache: kvjax.KVCache, batch: kvjax.Batch, rows: jax.Array
     ) -> tuple[jax.Array, kvjax.KVCache]:
         """Store the KV of `token_ids` `[T]`; return the logits after the tokens at `rows`."""
+        x, cache = self.hidden(token_ids, cache, batch)
+        return self.logits(x[rows]), cache
+
+    def hidden(
+        self, token_ids: jax.Array, cache: kvjax.KVCache, batch: kvjax.Batch
+    ) -> tuple[jax.Array, kvjax.KVCache]:
+        """Likewise, but return the last layer's output for every token."""
         x = self.embedding.weight[...][token_ids]
         angles = self.config.rope.angles(batch.positions)
         for block in self.blocks:
             x, cache = block(x, cache, batch, angles)
+        return x, cache
+
+    def logits(self, x: jax.Array) -> jax.Array:
+        """The logits after some rows of `hidden`'s result."""
         head = self.embedding if self.head is None else self.head
-        return head(self.norm(x[rows])), cache
+        return head(self.norm(x))

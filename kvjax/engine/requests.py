@@ -20,13 +20,18 @@ class Sampling:
 
     max_new_tokens: int = 64
     temperature: float = 0.0
+    top_k: int | None = None
+    """Draw from this many of the likeliest tokens, and any that tie with the last of them."""
     top_p: float = 1.0
+    """Of those, draw from the fewest that hold this share of the probability at `temperature`."""
     stop_ids: frozenset[int] = frozenset()
     """A sample ends with the first of these that it produces."""
     n: int = 1
     """How many samples to draw. The prompt is prefilled once."""
     seed: int | None = None
     """Makes the samples repeatable, whatever else is in their batch. None picks one."""
+    prompt_logprobs: bool = False
+    """Score the prompt too. That needs its logits, so none of it is taken from the cache."""
 
     def __post_init__(self) -> None:
         ranges = [
@@ -37,6 +42,12 @@ class Sampling:
         ]
         if self.seed is not None:
             ranges.append(("seed", numbers.Integral, 0, 2**64 - 1))
+        if self.top_k is not None:
+            ranges.append(("top_k", numbers.Integral, 1, 2**31 - 1))
+        if not isinstance(self.prompt_logprobs, bool | np.bool_):
+            raise kvjax.InvalidArgumentError(
+                f"prompt_logprobs must be True or False, not {self.prompt_logprobs!r}."
+            )
         for name, kind, low, high in ranges:
             value = getattr(self, name)
             if not (isinstance(value, kind) and low <= value <= high):  # type: ignore[operator]
@@ -68,11 +79,23 @@ class Request:
     salt: str | None = dataclasses.field(default=None, repr=False)
     token_ids: list[int] = dataclasses.field(default_factory=list, repr=False)
     logprobs: list[float] = dataclasses.field(default_factory=list, repr=False)
-    """Of each token in `token_ids`, before temperature and top-p."""
+    """Of each token in `token_ids`, raw: before temperature, top-k and top-p."""
+    tempered_logprobs: list[float] = dataclasses.field(default_factory=list, repr=False)
+    """After temperature but before top-k and top-p; raw for a greedy choice."""
+    sampled_logprobs: list[float] = dataclasses.field(default_factory=list, repr=False)
+    """Under the distribution that each token was drawn from; 0 for a greedy choice."""
+    prompt_logprobs: list[float] | None = dataclasses.field(default=None, repr=False)
+    """Of `prompt_ids[1:]`, raw, if `sampling` asks. The samples of a prompt share one list."""
     cached_tokens: int = 0
     """Prompt tokens whose KV was reused and not computed."""
     finish_reason: FinishReason | None = None
     """`"pool"`: the sequence alone outgrew the pool."""
+
+
+def max_cached(request: Request) -> int | None:
+    """How many tokens may come from the cache, while part of the prompt has yet to be scored."""
+    scored = request.prompt_logprobs
+    return None if scored is None or len(scored) == len(request.prompt_ids) - 1 else len(scored)
 
 
 def reason_to_finish(request: Request) -> FinishReason | None:

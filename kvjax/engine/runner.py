@@ -1,26 +1,21 @@
-"""The device side of the engine: the jitted step, and the choice of tokens."""
+"""The device side of the engine: the jitted step, and what it keeps between steps."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import kvjax
+from kvjax.engine import sampler
 from kvjax.engine.model import Llama
-from kvjax.engine.requests import Request
+from kvjax.engine.requests import Request, Sampling
+from kvjax.engine.sampler import Choice
 
-
-class Choice(NamedTuple):
-    """The tokens chosen after each sequence's last `1 + drafts` positions."""
-
-    token_ids: jax.Array
-    """[seqs, 1 + drafts]"""
-    logprobs: jax.Array
-    last: jax.Array
-    """[max_running_requests]: the last column, in one shape for whatever step comes next."""
+_SCORED_ROWS = 256
+"""Prompt tokens whose logits exist at one time. A whole step's could take gigabytes."""
 
 
 @functools.partial(
@@ -36,47 +31,30 @@ def forward(
     cache: kvjax.KVCache,
     inputs: kvjax.StepInputs,
     previous: jax.Array,
+    targets: jax.Array | None = None,
 ) -> tuple[kvjax.KVCache, Choice, tuple[jax.Array, jax.Array]]:
-    """Run a step. Return the greedy choice, and the logits and positions for `sample`."""
+    """Run a step. Return the greedy choice, and the logits and positions for the sampler.
+
+    With `targets` `[T]`, the choice also has the log-probability of each after its row's token.
+    """
     model: Llama = jax.tree.unflatten(structure, weights)
     cache, batch = cache.begin(inputs)
     token_ids = kvjax.fill_token_ids(batch, previous)
     back = jnp.arange(inputs.bucket.num_drafts, -1, -1)
     rows = jnp.maximum(batch.last_token_indices[:, None] - back, 0)
-    logits, cache = model(token_ids, cache, batch, rows.ravel())
-    logits = logits.reshape(*rows.shape, -1)
-    return cache, _choice(logits, logits.argmax(-1), previous), (logits, batch.positions[rows])
+    hidden, cache = model.hidden(token_ids, cache, batch)
+    logits = model.logits(hidden[rows.ravel()]).reshape(*rows.shape, -1)
+    choice = sampler.choose(logits, logits.argmax(-1), previous)
+    if targets is not None:
+        choice = choice._replace(prompt_logprobs=_score(model, hidden, targets))
+    return cache, choice, (logits, batch.positions[rows])
 
 
-@jax.jit
-def sample(
-    logits: jax.Array, positions: jax.Array, settings: jax.Array, previous: jax.Array
-) -> Choice:
-    """Draw tokens. `settings` is uint32 `[seqs, 4]`: the seed's halves, temperature and top-p.
+def _score(model: Llama, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+    def score_row(row: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return sampler.log_probabilities(model.logits(row[0][None])[0], row[1])
 
-    The noise depends on the seed and position alone, so batching and speculation change nothing.
-    """
-
-    def draw(logits: jax.Array, position: jax.Array, setting: jax.Array) -> jax.Array:
-        temperature, top_p = jax.lax.bitcast_convert_type(setting[2:], jnp.float32)
-        scores = logits.astype(jnp.float32) / jnp.maximum(temperature, 1e-6)
-        ranked = jnp.sort(scores, descending=True)
-        shares = jax.nn.softmax(ranked)
-        kept = (jnp.cumsum(shares) - shares < top_p) | (top_p >= 1)
-        scores = jnp.where(scores >= jnp.where(kept, ranked, ranked[0]).min(), scores, -jnp.inf)
-        seed = jax.random.wrap_key_data(setting[:2], impl="threefry2x32")
-        key = jax.random.fold_in(seed, position)
-        return jnp.where(temperature > 0, jax.random.categorical(key, scores), logits.argmax())
-
-    token_ids = jax.vmap(jax.vmap(draw, in_axes=(0, 0, None)))(logits, positions, settings)
-    return _choice(logits, token_ids, previous)
-
-
-def _choice(logits: jax.Array, token_ids: jax.Array, previous: jax.Array) -> Choice:
-    token_ids, logits = token_ids.astype(jnp.int32), logits.astype(jnp.float32)
-    chosen = jnp.take_along_axis(logits, token_ids[..., None], axis=-1)[..., 0]
-    last = previous.at[: len(token_ids)].set(token_ids[:, -1])
-    return Choice(token_ids, chosen - jax.nn.logsumexp(logits, axis=-1), last)
+    return jax.lax.map(score_row, (hidden, targets), batch_size=_SCORED_ROWS)
 
 
 class Runner:
@@ -113,21 +91,32 @@ class Runner:
         self.cache = jax.tree.map(lambda recipe: recipe(), self._recipes)
         self._previous = self._no_tokens
 
-    def run(self, inputs: kvjax.StepInputs, requests: Sequence[Request] | None) -> Choice:
+    def run(
+        self,
+        inputs: kvjax.StepInputs,
+        requests: Sequence[Request] | None,
+        targets: np.ndarray | None = None,
+    ) -> Choice:
         """Dispatch a step without waiting for it. With no `requests`, choose greedily."""
-        self.cache, choice, scores = forward(
-            self.structure, self.weights, self.cache, inputs, self._previous
+        self.cache, choice, (logits, positions) = forward(
+            self.structure, self.weights, self.cache, inputs, self._previous, targets
         )
         if requests is not None:
-            settings = np.zeros((inputs.bucket.num_seqs, 4), np.uint32)
-            for row, request in zip(settings, requests, strict=False):
-                row[:2] = divmod(request.seed, 2**32)
-                row[2:].view(np.float32)[:] = request.sampling.temperature, request.sampling.top_p
-            choice = sample(*scores, settings, self._previous)
+            drawn = sampler.sample(logits, positions, requests, self._previous)
+            choice = drawn._replace(prompt_logprobs=choice.prompt_logprobs)
         self._previous = choice.last
-        choice.token_ids.copy_to_host_async()
-        choice.logprobs.copy_to_host_async()
+        for array in choice:
+            if array is not None and array is not choice.last:
+                array.copy_to_host_async()
         return choice
+
+    def warm_up(self, bucket: kvjax.Bucket, sampled: bool, scored: bool) -> None:
+        """Run an empty step, through all the programs that one with these options may need."""
+        every_filter = Sampling(temperature=1, top_k=1, top_p=0)
+        requests = [Request(np.zeros(1, np.int32), every_filter, 0)] if sampled else None
+        self.run(kvjax.StepInputs.empty(bucket), requests)
+        if scored:
+            self.run(kvjax.StepInputs.empty(bucket), None, np.zeros(bucket.num_tokens, np.int32))
 
     def flatten_alike(self, model: Llama) -> list[jax.Array]:
         """The weights of a model that can take this one's place in the compiled steps."""

@@ -9,7 +9,7 @@ import numpy as np
 
 import kvjax
 from kvjax.engine import ngram
-from kvjax.engine.requests import EngineStats, FinishReason, Request, reason_to_finish
+from kvjax.engine.requests import EngineStats, FinishReason, Request, max_cached, reason_to_finish
 
 MIN_TOKENS_WORTH_WAITING = 16
 
@@ -70,7 +70,8 @@ class Scheduler:
     def start_over(self) -> None:
         """Queue each unfinished request again, after the manager has been reset."""
         for request in self.unfinished:
-            del request.logprobs[len(request.token_ids) :]
+            for logprobs in (request.logprobs, request.tempered_logprobs, request.sampled_logprobs):
+                del logprobs[len(request.token_ids) :]
             request.finish_reason = request.finish_reason or reason_to_finish(request)
         self.unfinished = {r: None for r in self.unfinished if r.finish_reason is None}
         self.waiting = collections.deque([request] for request in self.unfinished)
@@ -103,7 +104,7 @@ class Scheduler:
         # A request has tokens already if it was queued again after an interrupt.
         ids = np.concatenate([request.prompt_ids, np.array(request.token_ids, np.int32)])
         try:
-            seq = self.manager.admit(ids, salt=request.salt)
+            seq = self.manager.admit(ids, salt=request.salt, max_cached=max_cached(request))
         except kvjax.InvalidArgumentError:  # It has outgrown the pool.
             self.end(request, "pool")
             return None
@@ -121,7 +122,7 @@ class Scheduler:
     def _prefix_is_coming(self, request: Request) -> bool:
         """Whether a running prefill is about to cache more of this prompt."""
         prompt, stride = request.prompt_ids, max(self.plan.page_size, MIN_TOKENS_WORTH_WAITING)
-        for job in self.running if self.manager.reuse else ():
+        for job in self.running if self.manager.reuse and max_cached(request) is None else ():
             other, done = job.request, job.seq.num_computed
             end = done - done % self.plan.page_size + stride
             fits = end < len(prompt) and end <= len(other.prompt_ids) and other.salt == request.salt
@@ -147,7 +148,9 @@ class Scheduler:
         self, is_loading: Callable[[kvjax.Sequence], bool]
     ) -> tuple[kvjax.Step, list[Work]]:
         """Reserve the next step's pages, or raise `OutOfPagesError`. The step may be empty."""
-        jobs = [job for job in self.running if job.room and job.todo and not is_loading(job.seq)]
+        ready = [job for job in self.running if job.room and not is_loading(job.seq)]
+        # Decoding goes first, so that a long prompt does not stall the answers under way.
+        jobs = sorted(((job, todo) for job in ready if (todo := job.todo)), key=lambda x: x[1] > 1)
         budget = self.plan.max_step_tokens
         while True:
             work = self._share_out(jobs, budget)
@@ -165,14 +168,13 @@ class Scheduler:
                     raise
                 budget //= 2
 
-    def _share_out(self, jobs: list[Job], budget: int) -> list[Work]:
+    def _share_out(self, jobs: list[tuple[Job, int]], budget: int) -> list[Work]:
         work = []
-        # Decoding goes first, so that a long prompt does not stall the answers under way.
-        for job in sorted(jobs, key=lambda job: job.todo > 1):
+        for job, todo in jobs:
             if not budget:
                 break
-            num_tokens = min(job.todo, budget)
-            chooses = num_tokens == job.todo and not job.forks
+            num_tokens = min(todo, budget)
+            chooses = num_tokens == todo and not job.forks
             num_drafts = min(self.plan.num_draft_tokens, job.room - 1, budget - num_tokens)
             drafts = ngram.propose(job.seq.token_ids, num_drafts) if chooses and num_drafts else []
             work.append(Work(job, num_tokens, drafts, chooses))

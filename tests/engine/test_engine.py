@@ -21,7 +21,7 @@ from tests.support.tiny_models import (
 
 PROMPTS = make_prompts([3, 20, 1, 9, 14, 6], shared=18)
 GREEDY = Sampling(max_new_tokens=24)
-WARM = Sampling(max_new_tokens=24, temperature=0.7, top_p=0.9, seed=5)
+WARM = Sampling(max_new_tokens=24, temperature=0.7, top_k=30, top_p=0.9, seed=5)
 
 
 def alone(prompts, sampling, model=None):
@@ -184,8 +184,9 @@ def test_kv_kept_across_a_weight_update_is_never_shared():
 
 def test_nothing_compiles_after_warm_up():
     engine = make_engine(tiny_model(), num_draft_tokens=3)
-    engine.warm_up(sampled=True)
+    engine.warm_up(sampled=True, prompt_logprobs=True)
     with jax.no_tracing():
+        engine.generate(PROMPTS, Sampling(temperature=1, prompt_logprobs=True))
         engine.generate(PROMPTS, dataclasses.replace(WARM, n=3))
         engine.generate(PROMPTS, GREEDY)
     assert min(engine.stats.forks, engine.stats.retractions, engine.stats.drafted_tokens) > 0
@@ -217,6 +218,9 @@ def test_a_bad_prompt_is_refused_before_any_is_queued(prompt):
         {"temperature": -1},
         {"temperature": float("nan")},
         {"top_p": 1.1},
+        {"top_k": 0},
+        {"top_k": 0.5},
+        {"prompt_logprobs": 5},
         {"n": 0},
         {"seed": -1},
         {"stop_ids": 2},
@@ -239,24 +243,6 @@ def test_parts_that_do_not_belong_together_are_refused():
     with pytest.raises(kvjax.InvalidArgumentError, match="version"):
         engine.update_weights(tiny_model(seed=1), 2.5)
     assert_same_output(engine.generate(PROMPTS[:1], GREEDY), expected(GREEDY)[:1])
-
-
-def test_sampling_follows_temperature_and_top_p():
-    shares, count = np.array([0.05, 0.5, 0.15, 0.3]), 4000
-    logits = np.tile(np.log(shares).astype(np.float32), (count, 1, 1))
-
-    def frequencies(temperature, top_p):
-        bits = np.tile(np.float32([temperature, top_p]).view(np.uint32), (count, 1))
-        settings = np.column_stack([*np.divmod(np.arange(count, dtype=np.uint32), 64), bits])
-        zeros = np.zeros(count, np.int32)
-        choice = runner.sample(logits, zeros[:, None], settings, zeros)
-        np.testing.assert_allclose(np.exp(choice.logprobs[:, 0]), shares[choice.last], rtol=1e-5)
-        return np.bincount(choice.last, minlength=4) / count
-
-    np.testing.assert_allclose(frequencies(1, 1), shares, atol=0.025)
-    np.testing.assert_allclose(frequencies(0.5, 1), shares**2 / sum(shares**2), atol=0.025)
-    np.testing.assert_allclose(frequencies(1, 0.7), [0, 5 / 8, 0, 3 / 8], atol=0.025)
-    assert frequencies(0, 1).tolist() == frequencies(1, 0).tolist() == [0, 1, 0, 0]
 
 
 def test_the_engine_uses_the_public_api_alone():

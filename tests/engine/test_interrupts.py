@@ -84,6 +84,19 @@ def expected():
     return make_engine(tiny_model()).generate(PROMPTS, SAMPLING)
 
 
+def test_a_prompt_is_scored_once_wherever_it_is_broken_off():
+    prompt, sampling = make_prompts([20])[0], Sampling(max_new_tokens=1, n=2, prompt_logprobs=True)
+    whole = make_engine(tiny_model()).generate([prompt], sampling)
+
+    def start():
+        engine = make_engine(tiny_model())
+        return engine, engine.submit(prompt, sampling)
+
+    for engine, requests in interrupt_everywhere(start, lambda state: finish(state[0])):
+        finish(engine)
+        assert_same_output(requests, whole)
+
+
 @pytest.mark.parametrize(
     "options", [{"max_total_tokens": 28}, {"num_draft_tokens": 3}], ids=["overlap", "drafts"]
 )

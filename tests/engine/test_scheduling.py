@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kvjax
 from kvjax.engine import Engine, Sampling
-from kvjax.engine.runner import Choice
+from kvjax.engine.sampler import Choice
 
 FULL = kvjax.LayerSpec(kvjax.MHA(1, 8, 8))
 WINDOW = kvjax.LayerSpec(kvjax.MHA(1, 8, 8), kvjax.Retention("window", 6))
@@ -30,7 +30,7 @@ class Counter:
     def flatten_alike(self, model):
         return []
 
-    def run(self, inputs, requests):
+    def run(self, inputs, requests, targets):
         fields, back = inputs.unpack(), np.arange(inputs.bucket.num_drafts, -1, -1)
         ids = fields.token_ids
         ids = np.where(ids < 0, self.previous[np.maximum(-1 - ids, 0)], ids)

@@ -57,7 +57,9 @@ def finish(engine):
 def assert_same_output(requests, expected, atol=2e-4):
     assert [r.token_ids for r in requests] == [r.token_ids for r in expected]
     for request, other in zip(requests, expected, strict=True):
-        np.testing.assert_allclose(request.logprobs, other.logprobs, atol=atol)
+        for kind in ("logprobs", "tempered_logprobs", "sampled_logprobs", "prompt_logprobs"):
+            found, wanted = getattr(request, kind) or [], getattr(other, kind) or []
+            np.testing.assert_allclose(found, wanted, atol=atol, err_msg=kind)
 
 
 def save_checkpoint(folder, seed=0):
