@@ -44,7 +44,7 @@ def forward(
     rows = jnp.maximum(batch.last_token_indices[:, None] - back, 0)
     hidden, cache = model.hidden(token_ids, cache, batch)
     logits = model.logits(hidden[rows.ravel()]).reshape(*rows.shape, -1)
-    choice = sampler.choose(logits, logits.argmax(-1), previous)
+    choice = sampler.greedy(logits, previous)
     if targets is not None:
         choice = choice._replace(prompt_logprobs=_score(model, hidden, targets))
     return cache, choice, (logits, batch.positions[rows])
@@ -105,9 +105,9 @@ class Runner:
             drawn = sampler.sample(logits, positions, requests, self._previous)
             choice = drawn._replace(prompt_logprobs=choice.prompt_logprobs)
         self._previous = choice.last
-        for array in choice:
-            if array is not None and array is not choice.last:
-                array.copy_to_host_async()
+        choice.packed.copy_to_host_async()
+        if choice.prompt_logprobs is not None:
+            choice.prompt_logprobs.copy_to_host_async()
         return choice
 
     def warm_up(self, bucket: kvjax.Bucket, sampled: bool, scored: bool) -> None:

@@ -21,24 +21,20 @@ ChosenRow = tuple[list[int], list[float], list[float], list[float]]
 class Choice(NamedTuple):
     """The tokens chosen after each sequence's last `1 + drafts` positions."""
 
-    token_ids: jax.Array
-    """[seqs, 1 + drafts]"""
-    logprobs: jax.Array
+    packed: jax.Array
+    """int32 `[n, seqs, 1 + drafts]`: the tokens, then the bits of their raw log-probabilities and,
+    unless all were greedy, of the tempered and sampled ones. One array is one copy to the host."""
     last: jax.Array
     """[max_running_requests]: the last column, in one shape for whatever step comes next."""
-    tempered_logprobs: jax.Array | None = None
-    sampled_logprobs: jax.Array | None = None
-    """These two are None if every token was chosen greedily."""
     prompt_logprobs: jax.Array | None = None
     """[T], if the step was given prompt tokens to score."""
 
     def read(self) -> Iterator[ChosenRow]:
         """Wait for the step, and give each sequence's share."""
-        token_ids, raw = self.token_ids.tolist(), self.logprobs.tolist()
-        if self.tempered_logprobs is None or self.sampled_logprobs is None:
-            return zip(token_ids, raw, raw, itertools.repeat([0.0] * len(raw[0])), strict=False)
-        tempered, sampled = self.tempered_logprobs.tolist(), self.sampled_logprobs.tolist()
-        return zip(token_ids, raw, tempered, sampled, strict=True)
+        packed = np.asarray(self.packed)
+        raw, *others = packed[1:].view(np.float32).tolist()
+        tempered, sampled = others or (raw, itertools.repeat([0.0] * packed.shape[2]))
+        return zip(packed[0].tolist(), raw, tempered, sampled, strict=False)
 
 
 def log_probabilities(logits: jax.Array, token_ids: jax.Array) -> jax.Array:
@@ -48,10 +44,17 @@ def log_probabilities(logits: jax.Array, token_ids: jax.Array) -> jax.Array:
     return chosen - jax.nn.logsumexp(logits, axis=-1)
 
 
-def choose(logits: jax.Array, token_ids: jax.Array, previous: jax.Array) -> Choice:
+def choose(token_ids: jax.Array, logprobs: Sequence[jax.Array], previous: jax.Array) -> Choice:
     token_ids = token_ids.astype(jnp.int32)
-    last = previous.at[: len(token_ids)].set(token_ids[:, -1])
-    return Choice(token_ids, log_probabilities(logits, token_ids), last)
+    bits = [jax.lax.bitcast_convert_type(each, jnp.int32) for each in logprobs]
+    return Choice(
+        jnp.stack([token_ids, *bits]), previous.at[: len(token_ids)].set(token_ids[:, -1])
+    )
+
+
+def greedy(logits: jax.Array, previous: jax.Array) -> Choice:
+    token_ids = logits.argmax(-1)
+    return choose(token_ids, [log_probabilities(logits, token_ids)], previous)
 
 
 def pack_settings(requests: Sequence[Request], num_rows: int) -> np.ndarray:
@@ -141,12 +144,11 @@ def draw(
     scores = _tempered(kept, settings)
     drawn = jax.vmap(jax.vmap(draw_one, (0, 0, None)))(scores, positions, settings[:, :2])
     is_greedy = _setting(settings, "temperature")[..., 0] == 0
-    choice = choose(logits, jnp.where(is_greedy, logits.argmax(-1), drawn), previous)
-    tempered = log_probabilities(_tempered(logits, settings), drawn)
-    return choice._replace(
-        tempered_logprobs=jnp.where(is_greedy, choice.logprobs, tempered),
-        sampled_logprobs=jnp.where(is_greedy, 0, log_probabilities(scores, drawn)),
-    )
+    token_ids = jnp.where(is_greedy, logits.argmax(-1), drawn)
+    raw = log_probabilities(logits, token_ids)
+    tempered = jnp.where(is_greedy, raw, log_probabilities(_tempered(logits, settings), drawn))
+    sampled = jnp.where(is_greedy, 0, log_probabilities(scores, drawn))
+    return choose(token_ids, [raw, tempered, sampled], previous)
 
 
 def sample(

@@ -60,11 +60,12 @@ def test_each_row_keeps_what_a_sort_would(dtype):
 
     choice, rows = sample(logits, samplings), np.arange(len(logits))
     raw = np.array([distribution(row, Sampling(temperature=1)) for row in logits])
-    for found, shares in [(choice.sampled_logprobs, expected), (choice.logprobs, raw)]:
-        np.testing.assert_allclose(found[:, 0], np.log(shares[rows, choice.last]), atol=2e-5)
+    _, logprobs, tempered, sampled = np.array(list(choice.read()))[..., 0].T
+    for found, shares in [(sampled, expected), (logprobs, raw)]:
+        np.testing.assert_allclose(found, np.log(shares[rows, choice.last]), atol=2e-5)
     unfiltered = [Sampling(temperature=sampling.temperature) for sampling in samplings]
     shares = np.array(list(map(distribution, logits, unfiltered)))[rows, choice.last]
-    np.testing.assert_allclose(choice.tempered_logprobs[:, 0], np.log(shares), atol=2e-5)
+    np.testing.assert_allclose(tempered, np.log(shares), atol=2e-5)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +83,7 @@ def test_tokens_come_as_often_as_their_sampled_logprobs_say(options, expected):
     logits = np.tile(np.log(np.float32([0.05, 0.5, 0.15, 0.3])), (4000, 1))
     choice = sample(logits, [Sampling(**{"temperature": 1} | options)] * 4000)
     np.testing.assert_allclose(np.bincount(choice.last, minlength=4) / 4000, expected, atol=0.025)
-    shares = np.exp(choice.sampled_logprobs[:, 0])
+    shares = np.exp([sampled[0] for *_, sampled in choice.read()])
     np.testing.assert_allclose(shares, np.array(expected)[choice.last], rtol=1e-5)
 
 

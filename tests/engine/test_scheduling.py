@@ -37,7 +37,7 @@ class Counter:
         rows = np.maximum(np.cumsum(fields.query_lens)[:, None] - 1 - back, 0)
         chosen = successor(ids[rows], fields.seq_lens[:, None] - 1 - back)
         self.previous = np.resize(chosen[:, -1], len(self.previous))
-        return Choice(chosen, np.zeros(chosen.shape), self.previous)
+        return Choice(np.array([chosen, 0 * chosen], np.int32), self.previous)
 
 
 @st.composite
