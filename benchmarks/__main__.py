@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-SUITES = ("gpu", "tpu", "engine", "tiers", "lease", "host")
+SUITES = ("gpu", "tpu", "engine", "tiers", "lease", "host", "host_kinds")
 
 
 def run_suite(name: str) -> dict[str, Any]:

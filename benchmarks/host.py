@@ -24,7 +24,11 @@ import numpy as np
 from benchmarks.host_adapter import Kvjax
 
 PAGE = 16
-CONTENDERS = {"sglang": "sglang-1.0.1", "kvjax": "benchmarks.host_adapter:Kvjax"}
+CONTENDERS = {
+    "sglang": "sglang-1.0.1",
+    "kvjax": "benchmarks.host_adapter:Kvjax",
+    "kvjax_with_arrays": "benchmarks.host_adapter:KvjaxWithArrays",
+}
 
 
 def beside_sglang(rounds: int) -> dict[str, Any]:
@@ -44,7 +48,10 @@ def beside_sglang(rounds: int) -> dict[str, Any]:
     results = {}
     for workload, label in (("A", "request"), ("B", "decode_step")):
         medians = {name: statistics.median(runs) for name, runs in times[workload].items()}
-        results[label] = {**medians, "speedup": medians["sglang"] / medians["kvjax"]}
+        speedups = {
+            name: medians["sglang"] / us for name, us in medians.items() if name != "sglang"
+        }
+        results[label] = {"us": medians, "speedup": speedups}
     return results
 
 

@@ -31,10 +31,13 @@ class Kvjax:
     def native(self, tokens: np.ndarray) -> np.ndarray:
         return tokens
 
+    def as_counts(self, counts: list[int]) -> Any:
+        return counts
+
     def request(self, tokens: np.ndarray) -> int:
         manager = self.manager
         seq = manager.admit(tokens)
-        manager.commit(manager.prepare([seq], [len(tokens) - seq.num_cached]))
+        manager.commit(manager.prepare([seq], self.as_counts([len(tokens) - seq.num_cached])))
         manager.release(seq)
         return seq.num_cached
 
@@ -43,7 +46,8 @@ class Kvjax:
         self.seqs = [manager.admit(prompt) for prompt in prompts]
         for seq in self.seqs:
             manager.commit(manager.prepare([seq], [seq.num_tokens - seq.num_cached]))
-        self.counts, self.sampled = [1] * len(prompts), np.full(len(prompts), 7, np.int32)
+        self.counts = self.as_counts([1] * len(prompts))
+        self.sampled = np.full(len(prompts), 7, np.int32)
         manager.append(self.seqs, self.sampled)
 
     def step(self) -> tuple[np.ndarray, None]:
@@ -58,3 +62,10 @@ class Kvjax:
 
     def dense_table(self, table: None, lens: Any) -> np.ndarray:
         return self.manager.prepare(self.seqs, self.counts).page_table()
+
+
+class KvjaxWithArrays(Kvjax):
+    """The same, with each step's token counts in an array."""
+
+    def as_counts(self, counts: list[int]) -> np.ndarray:
+        return np.array(counts, np.int32)
