@@ -8,8 +8,8 @@ from kvjax.manager.inputs import FieldMap, StepInputs, field_map
 from kvjax.planning.buckets import Bucket, BucketKind
 from kvjax.planning.plans import Plan
 
-Needs = tuple[BucketKind, int, int]
-"""The room that a step takes up: the cheapest kind of bucket for it, its tokens and its entries."""
+Needs = tuple[BucketKind, int, int, int]
+"""The room that a step takes up: the cheapest kind of bucket, its tokens, sequences and entries."""
 
 _SERVED_BY: dict[BucketKind, tuple[BucketKind, ...]] = {
     "shared_decode": ("shared_decode", "decode", "extend", "wide", "tree"),
@@ -32,21 +32,21 @@ class BucketIndex:
         self.has_shared_decode = bool(by_kind["shared_decode"])
 
     def choose(self, needs: Needs) -> FieldMap:
-        """The first bucket that fits. Token counts bound the sequences, copies and moves."""
-        least_kind, num_tokens, num_entries = needs
+        """The first bucket that fits. Sequence counts bound the copies and moves."""
+        least_kind, num_tokens, num_seqs, num_entries = needs
         for kind in _SERVED_BY[least_kind]:
             for layout in self._layouts[kind][bisect.bisect_left(self._sizes[kind], num_tokens) :]:
                 bucket = layout.bucket
-                if bucket.num_entries >= num_entries:
+                if bucket.num_entries >= num_entries and bucket.num_seqs >= num_seqs:
                     if bucket.num_copies or bucket.num_tokens <= _MAX_PADDING * num_tokens + 16:
                         return layout
                     break
         raise AssertionError(f"No bucket holds {needs}")
 
     def choose_common(self, needs: list[Needs]) -> Bucket:
-        kinds, tokens, entries = zip(*needs, strict=True)
+        kinds, tokens, seqs, entries = zip(*needs, strict=True)
         kind = max(kinds, key=list(_SERVED_BY).index)
-        return self.choose((kind, max(tokens), max(entries))).bucket
+        return self.choose((kind, max(tokens), max(seqs), max(entries))).bucket
 
 
 def repack(inputs: StepInputs, bucket: Bucket) -> np.ndarray:

@@ -43,7 +43,7 @@ def pack(
         changes.append((rule, runs, pages))
         if len(pages) > num_entries * rule.width:
             num_entries = len(pages) // rule.width
-    needs = "shared_decode" if num_shared else kind, work.num_tokens, num_entries
+    needs = "shared_decode" if num_shared else kind, work.num_tokens, size, num_entries
     layout = buckets.choose(needs)
 
     packed, at = np.zeros(layout.size, np.int32), layout.starts

@@ -82,11 +82,12 @@ def list_buckets(limits: StepLimits) -> tuple[Bucket, ...]:
     """List buckets so that the first that fits a step is the cheapest, and one always fits."""
     max_seqs = min(limits.max_seqs, limits.max_tokens)
     decode_sizes = [1, *_ladder(4, max_seqs, 2)] if max_seqs > 1 else [1]
-    buckets = [_bucket(limits, "decode", size) for size in decode_sizes]
+    buckets = [_bucket(limits, "decode", size, size) for size in decode_sizes]
     if limits.shared_prefix:
         sizes = [size for size in decode_sizes if size >= MIN_SHARED_SEQS]
-        buckets += [_bucket(limits, "shared_decode", size) for size in sizes]
-    buckets += [_bucket(limits, "extend", size) for size in _ladder(16, limits.max_tokens, 2)]
+        buckets += [_bucket(limits, "shared_decode", size, size) for size in sizes]
+    shapes = _shapes(limits, _ladder(16, limits.max_tokens, 2))
+    buckets += [_bucket(limits, "extend", *shape) for shape in shapes]
     buckets += _wide_buckets(limits, "wide", _ladder(32, limits.max_tokens, 8))
     if limits.num_draft_tokens > 1:
         verify = min(limits.max_tokens, max_seqs * (limits.num_draft_tokens + 1))
@@ -105,8 +106,16 @@ def _ladder(first: int, last: int, factor: int) -> list[int]:
     return [*sizes, last]
 
 
-def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int) -> Bucket:
-    num_seqs = min(num_tokens, limits.max_seqs)
+def _shapes(limits: StepLimits, sizes: list[int]) -> Iterator[tuple[int, int]]:
+    """The tokens and sequences of buckets in which a sequence may have many tokens."""
+    for num_tokens in sizes:
+        most = min(num_tokens, limits.max_seqs)
+        # A padding sequence costs a whole state in each recurrent layer, and otherwise nothing.
+        for num_seqs in _ladder(8, most, 8) if limits.num_states else [most]:
+            yield num_tokens, num_seqs
+
+
+def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int, num_seqs: int) -> Bucket:
     is_decode = kind in ("decode", "shared_decode")
     # A sequence's first step also uploads the pages of its cached prefix.
     prefix_entries = 1024 if is_decode else max(limits.num_columns, 8192)
@@ -133,8 +142,8 @@ def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int) -> Bucket:
 
 
 def _wide_buckets(limits: StepLimits, kind: BucketKind, sizes: list[int]) -> Iterator[Bucket]:
-    for size in sizes:
-        bucket = _bucket(limits, kind, size)
+    for shape in _shapes(limits, sizes):
+        bucket = _bucket(limits, kind, *shape)
         most = bucket.num_seqs * limits.num_columns
         for num_entries in _ladder(8 * bucket.num_entries, most, 32):
             yield dataclasses.replace(bucket, num_entries=num_entries)
