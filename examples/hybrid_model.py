@@ -8,9 +8,13 @@ import numpy as np
 
 import kvjax
 
-HEADS, DIM = 2, 8
+HEADS, DIM, CONV_WIDTH = 2, 8, 4
+CHANNELS = HEADS * 3 * DIM  # Each head's query, key and value.
 attention = kvjax.MHA(HEADS, DIM, DIM)
-state = kvjax.RecurrentState(conv=(), temporal=kvjax.StateTensor((HEADS, DIM, DIM), "float32"))
+state = kvjax.RecurrentState(
+    conv=(kvjax.StateTensor((CHANNELS, CONV_WIDTH - 1), "auto"),),
+    temporal=kvjax.StateTensor((HEADS, DIM, DIM), "float32"),
+)
 spec = kvjax.ModelSpec(
     layers=(
         kvjax.LayerSpec(attention, kvjax.Retention("window", 8)),
@@ -19,24 +23,26 @@ spec = kvjax.ModelSpec(
     ),
     context_len=128,
 )
-embeddings = np.random.default_rng(0).normal(size=(100, HEADS, DIM)).astype(np.float32)
+rng = np.random.default_rng(0)
+embeddings = rng.normal(size=(100, HEADS, DIM)).astype(np.float32)
+projection = rng.normal(size=(DIM, 3 * DIM + 2)).astype(np.float32) / DIM**0.5
+conv_weight = rng.normal(size=(CHANNELS, CONV_WIDTH)).astype(np.float32)
 
 
-def linear_attention(
+def gated_delta_net(
     x: jax.Array, cache: kvjax.KVCache, layer: int, batch: kvjax.Batch
 ) -> tuple[jax.Array, kvjax.KVCache]:
-    """Each token decays its sequence's state, adds to it, and reads it."""
-
-    def add_token(states: jax.Array, token: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-        seq, x = token
-        new = 0.9 * states[seq] + x[:, :, None] * x[:, None, :] / DIM
-        # Padding tokens have sequence -1 and must leave every state alone.
-        states = states.at[seq].set(new, mode="drop", wrap_negative_indices=False)
-        return states, jnp.einsum("hk,hkv->hv", x, new)
-
-    before = cache.read_state(layer, batch).temporal
-    after, out = jax.lax.scan(add_token, before, (batch.seq_indices, jnp.tanh(x)))
-    return out, cache.write_state(layer, batch, kvjax.LayerState(conv=(), temporal=after))
+    """A short convolution and then the gated delta rule, as in Qwen 3.5. Both keep a state."""
+    projected = x @ projection
+    qkv, a, b = (
+        projected[..., :-2].reshape(len(x), CHANNELS),
+        projected[..., -2],
+        projected[..., -1],
+    )
+    qkv, cache = kvjax.causal_conv(qkv, conv_weight, cache, layer, batch, activation="silu")
+    q, k, v = jnp.split(qkv.reshape(len(x), HEADS, 3 * DIM), 3, axis=-1)
+    g, beta = -0.1 * jax.nn.softplus(a), jax.nn.sigmoid(b)
+    return kvjax.gated_delta(q, k, v, g, beta, cache, layer, batch)
 
 
 @functools.partial(jax.jit, donate_argnames="cache")
@@ -45,7 +51,7 @@ def forward(cache: kvjax.KVCache, inputs: kvjax.StepInputs) -> tuple[jax.Array, 
     x = jnp.asarray(embeddings)[batch.token_ids]
     for layer, layer_spec in enumerate(spec.layers):
         if layer_spec.state:
-            out, cache = linear_attention(x, cache, layer, batch)
+            out, cache = gated_delta_net(x, cache, layer, batch)
         else:
             cache = cache.write(layer, batch, x, x)
             out = kvjax.attend(x, cache, layer, batch)  # The plan knows which layer has a window.

@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from kvjax.pools.mha import DoubleSparseTokenToKVPool, MHATokenToKVPool
     from kvjax.pools.mla import MLATokenToKVPool, NSATokenToKVPool
     from kvjax.pools.ragged_inputs import ragged_paged_attention_inputs
+    from kvjax.pools.recurrent import causal_conv, gated_delta, ssd
     from kvjax.pools.table import ReqToTokenPool
     from kvjax.tiers import Tiers
 
@@ -116,13 +117,16 @@ __all__ = [
     "UnsupportedError",
     "attend",
     "backends_used",
+    "causal_conv",
     "compute_position",
     "content_digest",
     "fill_token_ids",
+    "gated_delta",
     "get_last_loc",
     "plan",
     "ragged_paged_attention_inputs",
     "select_tokens",
+    "ssd",
     "stack_inputs",
     "write_cache_indices",
 ]
@@ -137,6 +141,7 @@ _DEVICE_HALF = {
     "kvjax.pools.mha": ("DoubleSparseTokenToKVPool", "MHATokenToKVPool"),
     "kvjax.pools.mla": ("MLATokenToKVPool", "NSATokenToKVPool"),
     "kvjax.pools.ragged_inputs": ("ragged_paged_attention_inputs",),
+    "kvjax.pools.recurrent": ("causal_conv", "gated_delta", "ssd"),
     "kvjax.pools.table": ("ReqToTokenPool",),
     "kvjax.tiers": ("Tiers",),
 }

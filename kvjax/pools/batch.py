@@ -48,6 +48,8 @@ class Batch:
     """[B, D] by group: where the state after each draft goes. None for other groups."""
     draft_lens: jax.Array
     """[B]: how many of each sequence's last tokens are drafts."""
+    draft_parents: jax.Array | None
+    """[B, D] in a tree bucket: the earlier draft that each follows, or -1 for none."""
     tree_mask: jax.Array | None
     """[T, D] in a tree bucket: which of its sequence's last `D` tokens each token may see."""
     encoder_lens: jax.Array | None

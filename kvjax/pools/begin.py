@@ -86,6 +86,7 @@ def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket
         state_slots=_by_group(retentions, fields.state_slots.swapaxes(1, 2)),
         draft_slots=_by_group(retentions, fields.draft_slots),
         draft_lens=fields.draft_lens if bucket.num_drafts else jnp.zeros_like(fields.rows),
+        draft_parents=fields.draft_parents if bucket.has_trees else None,
         tree_mask=tree_mask,
         encoder_lens=fields.encoder_lens if bucket.has_encoder else None,
         encoder_writes=fields.encoder_writes > 0 if bucket.has_encoder else None,

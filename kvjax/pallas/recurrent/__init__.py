@@ -1,0 +1,1 @@
+"""Ops that read and write recurrent state where it lies: a convolution, and linear recurrences."""

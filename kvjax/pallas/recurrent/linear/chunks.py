@@ -1,0 +1,148 @@
+"""The recurrence over many tokens of a sequence, as matrix products over chunks of them.
+
+Within a chunk that starts from the state `S`, let `before[i]` be the decay from its start through
+token `i`, `after[i]` the decay from there to its end, and `QK[i, j]` the product of `q[i]` with
+`k[j]` as it has decayed from `j` to `i`; `KK` likewise. Then:
+
+    (I + beta * strictly_lower(KK)) @ U = beta * (V - (before * K) @ S.T)
+    O = (before * Q) @ S.T + lower(QK) @ U
+    S = S * before[-1] + U.T @ (after * K)
+
+Only the terms with `S` must wait for the previous chunk.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kvjax.pallas.padding import round_up
+from kvjax.pallas.ragged import find_segments
+from kvjax.pallas.recurrent.linear import Tokens
+from kvjax.pallas.recurrent.states import States
+
+CHUNK_TOKENS = 64
+"""A power of two."""
+CHUNKS_AT_ONCE = 8
+"""How many chunks are prepared together. It bounds the temporaries, and the work on padding."""
+
+Matmul = Callable[[Array, Array], Array]
+
+
+class _Chunks(NamedTuple):
+    """The terms that need no state. Each starts with the axes `[chunks, H, Hv / H]`."""
+
+    queries: Array
+    """[C, K]: `before * Q`."""
+    keys: Array
+    """[C, K]: `after * K`."""
+    decay: Array
+    """[1, K] or [1, 1]: over the whole chunk."""
+    values: Array
+    """[C, V]: `U` for a state of zeros."""
+    erasers: Array | None
+    """[C, K]: `U` is `values - erasers @ S.T`."""
+    scores: Array
+    """[C, C]: `lower(QK)`."""
+
+
+def run_chunks(
+    tokens: Tokens, states: States, starts: Array, lens: Array, slots: Array, out: Array
+) -> tuple[Array, States]:
+    """Advance each slot's state by `lens` tokens, 0 or at least 2, and fill their rows of `out`.
+
+    Chunks start anew with each sequence, so its results do not depend on its place in the step.
+    """
+    num_tokens = len(out)
+    size = min(CHUNK_TOKENS, 1 << (num_tokens - 1).bit_length())
+    at_once = min(CHUNKS_AT_ONCE, -(-num_tokens // size))
+    counts = -(-lens // size)
+    most = round_up(num_tokens // size + min(len(lens), num_tokens // 2), at_once)
+    table = [part.reshape(-1, at_once) for part in find_segments(counts, most)]
+
+    def run_some(turn: Array, carry: tuple[Array, States, Array]) -> tuple[Array, States, Array]:
+        out, states, state = carry
+        seq, number, is_chunk = (part[turn] for part in table)
+        offsets = number[:, None] * size + jnp.arange(size, dtype=jnp.int32)
+        indices, is_real = starts[seq, None] + offsets, offsets < lens[seq, None]
+        is_first, is_last = is_chunk & (number == 0), number == counts[seq] - 1
+        initial = states.read(jnp.where(is_first, slots[seq], -1))
+        rows, final = _scan(tokens.take(indices, is_real), state, initial, is_first)
+        out = out.at[jnp.where(is_real, indices, num_tokens)].set(rows, mode="drop")
+        return out, states.write(jnp.where(is_last, slots[seq], -1), final), final[-1]
+
+    # A sequence that goes on in the next turn carries its state in float32, whatever the pool's.
+    carry = out, states, jnp.zeros(states.shape, jnp.float32)
+    return lax.fori_loop(0, -(-counts.sum() // at_once), run_some, carry)[:2]
+
+
+def _scan(tokens: Tokens, state: Array, initial: Array, is_first: Array) -> tuple[Array, Array]:
+    """The outputs `[chunks, C, Hv, V]` of consecutive chunks, and the state after each."""
+    matmul = functools.partial(jnp.matmul, precision=tokens.precision)
+    num_chunks, size, num_key_heads, _ = tokens.k.shape
+
+    def by_head(x: Array) -> Array:
+        return jnp.moveaxis(x.reshape(num_chunks, size, num_key_heads, -1, x.shape[-1]), 1, 3)
+
+    def run_chunk(state: Array, item: tuple[_Chunks, Array, Array]) -> tuple[Array, tuple]:
+        chunk, initial, is_first = item
+        s = jnp.where(is_first, initial, state).reshape(num_key_heads, -1, *state.shape[1:])
+        u = chunk.values if chunk.erasers is None else chunk.values - matmul(chunk.erasers, s.mT)
+        out = matmul(chunk.queries, s.mT) + matmul(chunk.scores, u)
+        state = (s * chunk.decay + matmul(u.mT, chunk.keys)).reshape(state.shape)
+        return state, (out, state)
+
+    chunks = _prepare(jax.tree.map(by_head, tokens), matmul)
+    out, final = lax.scan(run_chunk, state, (chunks, initial, is_first))[1]
+    return jnp.moveaxis(out, 3, 1).reshape(tokens.v.shape), final
+
+
+def _prepare(tokens: Tokens, matmul: Matmul) -> _Chunks:
+    """Join neighbouring blocks of 1, 2, 4, ... tokens until a block is the chunk.
+
+    A decay from one block into the next is a product of two factors, each at most 1. So nothing
+    overflows or cancels, as differences of summed logarithms would under strong decay. The
+    triangular system is inverted along the way, by block substitution.
+    """
+    q, k, beta = tokens.q, tokens.k, tokens.beta
+    size = k.shape[-2]
+    i, j = np.ogrid[:size, :size]
+    before = jnp.exp(tokens.g)
+    after = jnp.ones_like(before)
+
+    def decayed_products(x: Array) -> Array:
+        if before.shape[-1] == 1:  # XLA computes this matrix product once for all block sizes.
+            return matmul(x, k.mT) * (before * after.mT)
+        return matmul(x * before, (k * after).mT)
+
+    scores = jnp.where(i == j, (q * k).sum(-1, keepdims=True), 0)
+    inverse = jnp.eye(size, dtype=jnp.float32)
+    for block in (1 << level for level in range(size.bit_length() - 1)):
+        joins = (i // block == j // block + 1) & (j // block % 2 == 0)
+        scores = jnp.where(joins, decayed_products(q), scores)
+        if beta is not None:
+            corner = jnp.where(joins, beta * decayed_products(k), 0)
+            inverse -= corner if block == 1 else matmul(matmul(inverse, corner), inverse)
+        before, after = _join_decays(before, after, block)
+
+    values, erasers = tokens.v, None
+    if beta is not None:
+        values, erasers = matmul(inverse, beta * values), matmul(inverse, beta * before * k)
+    return _Chunks(before * q, after * k, before[..., -1:, :], values, erasers, scores)
+
+
+def _join_decays(before: Array, after: Array, block: int) -> tuple[Array, Array]:
+    """From the decays `[..., C, K]` within blocks of this size, those within pairs of blocks."""
+    shape = before.shape
+    before, after = (x.reshape(*shape[:-2], -1, 2, block, shape[-1]) for x in (before, after))
+    over_other = jnp.flip(before[..., -1:, :], axis=-3)
+    is_second = np.array([False, True])[:, None, None]
+    before, after = (
+        before * jnp.where(is_second, over_other, 1),
+        after * jnp.where(is_second, 1, over_other),
+    )
+    return before.reshape(shape), after.reshape(shape)
