@@ -1,4 +1,4 @@
-"""A small serving engine for the Llama family, on kvjax's public API alone. Copy it and adapt."""
+"""A small serving engine for Llama and Qwen, on kvjax's public API alone. Copy it and adapt."""
 
 from kvjax.engine.engine import Engine
 from kvjax.engine.model import Llama

@@ -7,7 +7,7 @@ import numpy as np
 import safetensors
 
 import kvjax
-from kvjax.engine.config import ModelConfig
+from kvjax.engine.config import HybridConfig, ModelConfig
 
 Source = str | os.PathLike[str] | kvjax.ModelFiles
 
@@ -24,12 +24,7 @@ class Checkpoint:
 
     def __init__(self, files: kvjax.ModelFiles, config: ModelConfig) -> None:
         self._name, self._config = files.name, config
-        q, kv = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
-        mlp = dict.fromkeys(("gate_proj", "up_proj"), config.mlp_size)
-        self._fused = {
-            "qkv_proj": (config.num_kv_heads, {"q_proj": q, "k_proj": kv, "v_proj": kv}),
-            "gate_up_proj": (config.mlp_groups, mlp),
-        }
+        self._fused = _fused_weights(config)
         if files.find("adapter_config.json"):
             raise kvjax.UnsupportedError(
                 f"{files.name} holds a PEFT adapter, which the engine does not apply. Merge it "
@@ -45,7 +40,7 @@ class Checkpoint:
             for key in file.keys():  # noqa: SIM118
                 # A model that was saved without its head has no "model." in its keys.
                 name = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
-                self._stored[name] = file, key
+                self._stored[name.replace("model.language_model.", "model.")] = file, key
         if config.tied_embeddings and _HEAD in self._stored:
             self._stored.setdefault(_EMBEDDING, self._stored[_HEAD])
 
@@ -75,11 +70,31 @@ class Checkpoint:
     def _join(self, name: str, fused: str, shape: tuple[int, ...]) -> np.ndarray:
         """Read the parts of a fused weight, and deal their rows out to its groups."""
         groups, parts = self._fused[fused]
-        pieces = [
-            self.read(name.replace(fused, part), (rows, *shape[1:])).reshape(groups, -1)
-            for part, rows in parts.items()
-        ]
+        pieces = []
+        for part, rows in parts.items():
+            tensor = self.read(name.replace(fused, part), (sum(rows), *shape[1:]))
+            pieces += [each.reshape(groups, -1) for each in np.split(tensor, np.cumsum(rows[:-1]))]
         return np.concatenate(pieces, axis=1).reshape(shape)
+
+
+def _fused_weights(config: ModelConfig) -> dict[str, tuple[int, dict[str, list[int]]]]:
+    """For each weight that the model keeps in groups: how many, and its stored parts.
+
+    A part consists of sections of so many rows, and each group takes its share of every section.
+    """
+    kv, mlp = [config.num_kv_heads * config.head_dim], [config.mlp_size]
+    attention = {"q_proj": [config.query_rows], "k_proj": kv, "v_proj": kv}
+    fused = {
+        "qkv_proj": (config.num_kv_heads, attention),
+        "gate_up_proj": (config.mlp_groups, {"gate_proj": mlp, "up_proj": mlp}),
+    }
+    if isinstance(config, HybridConfig):
+        sizes = config.delta
+        qkv, gates = [sizes.key_rows, sizes.key_rows, sizes.value_rows], [sizes.num_value_heads]
+        parts = {"in_proj_qkv": qkv, "in_proj_z": qkv[2:], "in_proj_b": gates, "in_proj_a": gates}
+        fused["in_proj_qkvzba"] = sizes.num_key_heads, parts
+        fused["conv_qkv"] = sizes.num_key_heads, {"conv1d": qkv}
+    return fused
 
 
 def _weight_files(files: kvjax.ModelFiles) -> list[str]:

@@ -15,26 +15,33 @@ import kvjax
 @dataclasses.dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]
-    """Radians per token, for each pair of channels."""
+    """Radians per token, for each pair of channels. Any channels after those stay as they are."""
     gain: float = 1.0
 
     @classmethod
-    def from_hf(cls, config: Mapping[str, Any], head_dim: int) -> "Rope":
+    def from_hf(cls, config: Mapping[str, Any], head_dim: int, *, partial: bool = False) -> "Rope":
+        """With `partial`, the family follows `partial_rotary_factor`."""
         options = _options(config)
         kind = options.get("rope_type", options.get("type", "default"))
         if kind not in ("default", "linear", "llama3", "yarn"):
             raise kvjax.UnsupportedError(
                 f"The engine knows the rope scalings linear, llama3 and yarn, not {kind!r}."
             )
-        if options.get("partial_rotary_factor", 1) != 1:
-            raise kvjax.UnsupportedError("The engine rotates whole heads: partial_rotary_factor.")
+        share = options.get("partial_rotary_factor", 1)
+        if share != 1 and not partial:
+            raise kvjax.UnsupportedError("This family rotates whole heads: partial_rotary_factor.")
+        width = int(head_dim * float(share))
+        if not 0 < width <= head_dim or width % 2:
+            raise kvjax.ConfigError(
+                f"partial_rotary_factor must select an even number of a head's {head_dim} channels."
+            )
         theta = float(options.setdefault("rope_theta", 10_000))
         if kind == "yarn" and "factor" not in options:
             options["factor"] = options["max_position_embeddings"] / _trained_len(options)
         factor = 1.0 if kind == "default" else float(options["factor"])
         if not (theta > 1 and factor > 0):
             raise kvjax.ConfigError("rope_theta must be above 1, and a rope factor above 0.")
-        base = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        base = theta ** -(np.arange(0, width, 2) / width)
         if kind == "default":
             return cls(tuple(base.tolist()))
         # Every scaling slows the low frequencies by `factor`, and keeps some of the high ones.
@@ -43,15 +50,15 @@ class Rope:
         return cls(tuple(frequencies.tolist()), _yarn_gain(options) if kind == "yarn" else 1.0)
 
     def angles(self, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Cosines and sines, `[tokens, 1, head_dim / 2]`."""
+        """Cosines and sines, `[tokens, 1, pairs]`."""
         angles = positions[:, None, None] * np.array(self.frequencies, np.float32)
         return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
 
 
 def rotate(x: jax.Array, angles: tuple[jax.Array, jax.Array]) -> jax.Array:
     cos, sin = angles
-    a, b = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
+    a, b, rest = jnp.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1).astype(x.dtype)
 
 
 def _options(config: Mapping[str, Any]) -> dict[str, Any]:

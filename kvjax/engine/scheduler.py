@@ -174,6 +174,8 @@ class Scheduler:
             if not budget:
                 break
             num_tokens = min(todo, budget)
+            if num_tokens > 1:  # With recurrent layers, stop where the state can be kept for reuse.
+                num_tokens = self.manager.chunk_len(job.seq, num_tokens)
             chooses = num_tokens == todo and not job.forks
             num_drafts = min(self.plan.num_draft_tokens, job.room - 1, budget - num_tokens)
             drafts = ngram.propose(job.seq.token_ids, num_drafts) if chooses and num_drafts else []

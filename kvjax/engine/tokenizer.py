@@ -79,8 +79,9 @@ class Tokenizer:
     def _read_stop_ids(self, files: kvjax.ModelFiles) -> frozenset[int]:
         eos = self._named_tokens.get("eos_token")
         found = [self._tokenizer.token_to_id(eos) if eos else None]
-        for config in (files.config, files.read_json("generation_config.json")):
-            value = config.get("eos_token_id")
+        text = files.config.get("text_config")
+        for config in (files.config, text, files.read_json("generation_config.json")):
+            value = config.get("eos_token_id") if isinstance(config, Mapping) else None
             found += value if isinstance(value, list) else [value]
         return frozenset(token for token in found if isinstance(token, int))
 

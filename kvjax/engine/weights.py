@@ -15,8 +15,9 @@ from jax.typing import DTypeLike
 
 import kvjax
 from kvjax.engine.checkpoint import Checkpoint, Source, open_files
-from kvjax.engine.config import ModelConfig
-from kvjax.engine.model import Llama, Weight
+from kvjax.engine.config import HybridConfig, ModelConfig
+from kvjax.engine.layers import Weight
+from kvjax.engine.model import Llama
 
 _DIGEST_CHUNK_BYTES = 256 * 2**20
 
@@ -35,7 +36,7 @@ def load_model(
     code for each layer, which is the default for large models on GPU.
     """
     files, dtype = open_files(source), _compute_dtype(dtype)
-    config = ModelConfig.from_hf(files.config, dtype.name)
+    config = _read_config(files.config, dtype, mesh)
     tensors = Checkpoint(files, config)
 
     def load(weight: Weight) -> jax.Array:
@@ -60,16 +61,15 @@ def random_model(
     """Draw a model's weights on the device. Only the config is read, and it may be a dict."""
     fields = source if isinstance(source, Mapping) else open_files(source).config
     dtype = _compute_dtype(dtype)
-    config = ModelConfig.from_hf(fields, dtype.name)
+    config = _read_config(fields, dtype, mesh)
 
     def load(weight: Weight) -> jax.Array:
         seeds = [zlib.crc32(f"{seed} {i} {weight.name}".encode()) for i in weight.layers or [-1]]
         shape = weight.shape if weight.layers is None else (len(seeds), *weight.shape)
-        # Norms stay near one; matrices keep the size of the activations.
-        mean = float(weight.name.endswith("norm.weight"))
+        # Matrices keep the size of the activations.
         spread = math.sqrt(3 / shape[-1]) if len(weight.shape) == 2 else 0.2
         draw = _drawer(shape, dtype, _sharding(weight, mesh))
-        return draw(np.array(seeds, np.uint32), mean - spread, mean + spread)
+        return draw(np.array(seeds, np.uint32), weight.typical - spread, weight.typical + spread)
 
     return Llama(config, load, scan=scan)
 
@@ -85,6 +85,16 @@ def weight_version(model: Llama) -> str:
         for start in range(0, len(array), rows):
             digest.update(np.asarray(array[start : start + rows]).view(np.uint8).data)
     return kvjax.ModelDigest(digest.hexdigest())
+
+
+def _read_config(fields: Mapping[str, Any], dtype: np.dtype, mesh: Mesh | None) -> ModelConfig:
+    config, tp = ModelConfig.from_hf(fields, dtype.name), mesh.shape.get("tp", 1) if mesh else 1
+    if isinstance(config, HybridConfig) and config.delta.num_key_heads % tp:
+        raise kvjax.UnsupportedError(
+            f"The engine splits recurrent layers by key head, so tp={tp} must divide "
+            f"linear_num_key_heads={config.delta.num_key_heads}."
+        )
+    return config
 
 
 def _compute_dtype(dtype: DTypeLike | None) -> np.dtype:
