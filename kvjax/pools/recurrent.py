@@ -72,7 +72,7 @@ def causal_conv(
 
     def local(run: Callable[..., Array], x: Array, weight: Array, bias: Array | None) -> Array:
         y = run(x, conv.Taps(weight, channels_first=axes[0] == 0))
-        y = y if bias is None else y + bias
+        y = y if bias is None else y + bias[None].astype(jnp.float32)
         return y if activation is None else jax.nn.silu(y)
 
     return tensor.apply(conv.causal_conv, local, (inputs,), (taps, offsets))
@@ -169,9 +169,9 @@ def ssd(
 
     def local(run: Callable[..., Array], *arrays: Array | None) -> Array:
         x, b, c, dt, a, d = jax.tree.map(lambda x: x.astype(jnp.float32), arrays)
-        v, g = dt[..., None] * x, (dt * a)[..., None]
+        v, g = dt[..., None] * x, (dt * a[None])[..., None]
         y = run(linear.Tokens(c, b, v, g, None, _precision(inputs)))
-        return y if d is None else y + d[:, None] * x
+        return y if d is None else y + d[None, :, None] * x
 
     return tensor.apply(linear.ssd, local, (inputs, keys, queries, steps), (rates, skips))
 
@@ -250,7 +250,9 @@ def _state_batch(site: Site) -> StateBatch:
     assert slots is not None
     assert draft_slots is not None
     # Slot 0 stands for a fresh state, and for padding.
-    slots, draft_slots = (site.layer.pool_slots(x - (x == 0)) for x in (slots, draft_slots))
+    slots, draft_slots = (
+        site.layer.pool_slots(jnp.where(x == 0, -1, x)) for x in (slots, draft_slots)
+    )
     parents = batch.draft_parents
     if parents is None:
         parents = lax.broadcasted_iota(jnp.int32, draft_slots.shape, 1) - 1

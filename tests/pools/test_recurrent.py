@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import AxisType
 
 import kvjax
+from kvjax.pallas.recurrent.linear import xla
 from kvjax.testing import assert_in_place
 from tests.support.recurrences import LAYER, VOCAB, Bench, Conv, Delta, Ssd
 
@@ -50,8 +51,9 @@ def test_ragged_prefill_then_mixed_steps_then_decode(name):
 
 
 @EACH_OP
-def test_hits_forks_and_trees_of_drafts(name):
-    bench = Bench(CASES[name], max_step_tokens=16)
+def test_hits_forks_and_trees_of_drafts(name, monkeypatch):
+    monkeypatch.setattr(xla, "BYTES_AT_ONCE", 1200)  # As at real sizes, the states take turns.
+    bench = Bench(CASES[name], max_step_tokens=16, max_running_requests=5)
     manager, (first,) = bench.manager, admit(bench, 12)
     bench.run([first], [12])
     prompt = first.token_ids.tolist()

@@ -172,7 +172,8 @@ class Bench:
 
     def forward(self, cache, inputs):
         cache, batch = cache.begin(inputs)
-        return self.op.apply(*self.arguments(batch), cache, LAYER, batch, **self.options)
+        with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+            return self.op.apply(*self.arguments(batch), cache, LAYER, batch, **self.options)
 
     def expected(self, ids):
         """The state and the output after these tokens."""

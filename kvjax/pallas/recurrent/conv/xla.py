@@ -21,12 +21,12 @@ def causal_conv(x: Array, taps: Taps, states: States, batch: StateBatch) -> tupl
     rows = [jnp.arange(len(x), dtype=jnp.int32)]
     for _ in range(num_kept):
         rows.insert(0, predecessors[rows[0]])
-    y = x * weight[:, -1]
+    y = x * weight[None, :, -1]
     for tap in range(num_kept):
-        y += inputs[rows[tap]] * weight[:, tap]
+        y += inputs[rows[tap]] * weight[None, :, tap]
 
     # A state follows each sequence's own last token, and each of its drafts.
-    last = batch.draft_starts[:, None] + jnp.arange(-1, num_drafts, dtype=jnp.int32)
+    last = batch.draft_starts[:, None] + jnp.arange(-1, num_drafts, dtype=jnp.int32)[None]
     targets = jnp.column_stack([batch.targets, batch.draft_targets])
     windows = turn(inputs[jnp.stack(rows[1:], axis=1)[last.ravel()]])
     # XLA would copy the pool if it could put off a read until after the write.

@@ -67,7 +67,7 @@ def run_chunks(
     def run_some(turn: Array, carry: tuple[Array, States, Array]) -> tuple[Array, States, Array]:
         out, states, state = carry
         seq, number, is_chunk = (part[turn] for part in table)
-        offsets = number[:, None] * size + jnp.arange(size, dtype=jnp.int32)
+        offsets = number[:, None] * size + jnp.arange(size, dtype=jnp.int32)[None]
         indices, is_real = starts[seq, None] + offsets, offsets < lens[seq, None]
         is_first, is_last = is_chunk & (number == 0), number == counts[seq] - 1
         initial = states.read(jnp.where(is_first, slots[seq], -1))
@@ -110,39 +110,35 @@ def _prepare(tokens: Tokens, matmul: Matmul) -> _Chunks:
     """
     q, k, beta = tokens.q, tokens.k, tokens.beta
     size = k.shape[-2]
-    i, j = np.ogrid[:size, :size]
-    before = jnp.exp(tokens.g)
-    after = jnp.ones_like(before)
+    i, j = (jnp.asarray(index[None, None, None], jnp.int32) for index in np.ogrid[:size, :size])
+    # A decay that all of a head's channels share can be applied after the matrix product.
+    is_per_head = tokens.g.shape[-1] == 1
+    qk, kk = (matmul(x, k.mT) for x in (q, k))
 
-    def decayed_products(x: Array) -> Array:
-        if before.shape[-1] == 1:  # XLA computes this matrix product once for all block sizes.
-            return matmul(x, k.mT) * (before * after.mT)
-        return matmul(x * before, (k * after).mT)
+    def join(level: Array, carry: tuple[Array, Array, Array, Array]) -> tuple[Array, ...]:
+        before, after, scores, inverse = carry
+        block = 1 << level
+        is_corner = (i > j) & ((i ^ j) >> level == 1)
 
-    scores = jnp.where(i == j, (q * k).sum(-1, keepdims=True), 0)
-    inverse = jnp.eye(size, dtype=jnp.float32)
-    for block in (1 << level for level in range(size.bit_length() - 1)):
-        joins = (i // block == j // block + 1) & (j // block % 2 == 0)
-        scores = jnp.where(joins, decayed_products(q), scores)
+        def decayed(x: Array, plain: Array) -> Array:
+            return plain * before * after.mT if is_per_head else matmul(x * before, (k * after).mT)
+
+        scores = jnp.where(is_corner, decayed(q, qk), scores)
         if beta is not None:
-            corner = jnp.where(joins, beta * decayed_products(k), 0)
-            inverse -= corner if block == 1 else matmul(matmul(inverse, corner), inverse)
-        before, after = _join_decays(before, after, block)
+            corner = jnp.where(is_corner, beta * decayed(k, kk), 0)
+            inverse -= matmul(matmul(inverse, corner), inverse)
+        over_neighbour = before[..., (i.ravel() ^ block) | (block - 1), :]
+        is_second = i & block > 0
+        before *= jnp.where(is_second, over_neighbour, 1)
+        after *= jnp.where(is_second, 1, over_neighbour)
+        return before, after, scores, inverse
 
+    decay, eye = jnp.exp(tokens.g), jnp.broadcast_to(i == j, (*tokens.g.shape[:-1], size))
+    diagonal = jnp.where(eye, (q * k).sum(-1, keepdims=True), 0)
+    before, after, scores, inverse = lax.fori_loop(
+        0, size.bit_length() - 1, join, (decay, jnp.ones_like(decay), diagonal, jnp.float32(eye))
+    )
     values, erasers = tokens.v, None
     if beta is not None:
         values, erasers = matmul(inverse, beta * values), matmul(inverse, beta * before * k)
     return _Chunks(before * q, after * k, before[..., -1:, :], values, erasers, scores)
-
-
-def _join_decays(before: Array, after: Array, block: int) -> tuple[Array, Array]:
-    """From the decays `[..., C, K]` within blocks of this size, those within pairs of blocks."""
-    shape = before.shape
-    before, after = (x.reshape(*shape[:-2], -1, 2, block, shape[-1]) for x in (before, after))
-    over_other = jnp.flip(before[..., -1:, :], axis=-3)
-    is_second = np.array([False, True])[:, None, None]
-    before, after = (
-        before * jnp.where(is_second, over_other, 1),
-        after * jnp.where(is_second, 1, over_other),
-    )
-    return before.reshape(shape), after.reshape(shape)
