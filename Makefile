@@ -19,7 +19,7 @@ define install
 	@touch $(1)/installed
 endef
 
-.PHONY: demo test lint newest test-newest test-wheel test-models test-tpu check-tpu soak bench clean
+.PHONY: demo test lint newest test-newest test-wheel test-models test-tunix test-tpu check-tpu soak bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kvjax generate
@@ -47,6 +47,14 @@ test-wheel: .venv/installed
 # Every causal-LM type of transformers, tiny, through the bridge. MODELS="llama jamba" runs only those.
 test-models: .venv/installed
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.support.bridge_sweep $(MODELS)
+
+# The rollout engine in real Tunix, which needs PYTHON to be 3.12 and holds JAX back. uv installs
+# its 140 packages much sooner than pip does.
+test-tunix:
+	$(call install,.venv-tunix,$(PYTHON),uv)
+	.venv-tunix/bin/uv pip install --quiet --python .venv-tunix -e '.[tunix,test]'
+	.venv-tunix/bin/python -c 'import importlib.util as u; assert not u.find_spec("libtpu"); import tunix'
+	.venv-tunix/bin/pytest $(PYTEST_ARGS) tests/integrations/test_tunix.py
 
 # Compiles for TPUs with libtpu, offline. See docs/tpu.md.
 test-tpu: newest

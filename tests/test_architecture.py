@@ -14,6 +14,7 @@ PACKAGE = Path(__file__).resolve().parents[1] / "kvjax"
 LAYERS = [
     "__main__",
     "cli",
+    "integrations",
     "engine",
     "testing",
     "torch_compat",

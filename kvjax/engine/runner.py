@@ -65,8 +65,8 @@ class Runner:
         # Flattened once: walking an NNX module on every call costs more than the dispatch.
         self.weights, self.structure = jax.tree.flatten(model)
         # Placed as a step's result will be, or the first step would compile a second time.
-        whole = model.norm.weight[...].sharding
-        device = whole if whole.num_devices > 1 else None
+        whole = model.norm.weight[...]
+        device = whole.sharding if whole.committed else None
         self._no_tokens = jnp.zeros(cache.plan.max_running_requests, jnp.int32, device=device)
         self._previous = self._no_tokens
 
