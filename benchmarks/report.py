@@ -14,11 +14,16 @@ _TITLES = {
     "shared": "Shared prefix",
     "prefill": "Prefill",
     "options": "",
-    "mla": "MLA decode",
+    "mla": "MLA",
+    "wide": "Heads of 512, decode",
+    "portable decode": "Portable kernel, decode",
+    "portable prefill": "Portable kernel, prefill",
+    "portable": "Portable kernel,",
     "fallback": "XLA back end, decode",
     "write": "KV write",
     "index": "",
 }
+_FLOOR, _BYTES_PER_US = "its bytes at 3.2 TB/s", 3.2e6
 _TABLE = re.compile(r"(?<=<!-- gpu table -->\n).*(?=<!-- end of gpu table -->)", re.DOTALL)
 
 
@@ -34,16 +39,19 @@ class Row(NamedTuple):
 
 
 def make_rows(cases: list[dict[str, Any]]) -> list[Row]:
-    """A row for each case and peer. Decode cases of one batch share a row."""
+    """A row for each case and peer. Decode cases of one batch, or one kernel, share a row."""
     pairs = collections.defaultdict(list)
     for case in cases:
         times, is_decode = case.get("us", {}), case["group"] == "decode"
         name = case["name"].split(",")[0] if is_decode else case["name"]
+        name = "" if case["group"] == "portable decode" else name
         work = f"{_TITLES[case['group']]} {name}".strip()
         work = work if case["group"] == "index" else work[0].upper() + work[1:]
         for peer in filter(times.__contains__, _PEERS):
             for label in (work, "Decode, all cases") if is_decode else (work,):
                 pairs[label, peer].append((times["kvjax"], times[peer]))
+        if case["group"] == "wide" and times:
+            pairs[work, _FLOOR].append((times["kvjax"], case["bytes"] / _BYTES_PER_US))
         if "kvjax fp8" in times:
             label = "Decode, 256 MB or more" if is_decode else work
             pairs[f"{label}, fp8 pool", "kvjax, bf16"].append((times["kvjax fp8"], times["kvjax"]))

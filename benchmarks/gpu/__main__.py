@@ -28,9 +28,9 @@ def _obstacle() -> str | None:
 
     if not torch.cuda.is_available() or jax.default_backend() != "gpu":
         return "The GPU benchmarks need a card that both JAX and torch can use."
-    if torch.cuda.get_device_capability() != (9, 0) or jax.__version_info__ < (0, 11):
-        return "The Mosaic GPU kernels need a Hopper card and JAX 0.11 or later."
-    return None
+    from kvjax.pallas.targets import unsupported_card
+
+    return unsupported_card()
 
 
 def _run(pattern: str) -> dict[str, Any]:

@@ -147,9 +147,10 @@ class _Data:
 
     def flash_attention(self) -> list[Contender]:
         """With its schedule made once a step, as vLLM does, and with one made by each call."""
-        if peers.flash_attention() is None:
+        too_wide = self.case.heads[2] > 256 and not self.case.latent
+        if peers.flash_attention() is None or too_wide:
             return []
-        settings = [(0, True), (0, False)] + [(32, True)] * (self.batch.max_query_len == 1)
+        settings = [(0, True), (0, False)] + [(32, True)] * (self.batch.max_query_len <= 8)
         return [graphed("FlashAttention-3", self._flash_step(*setting)) for setting in settings]
 
     def _flash_step(self, splits: int, scheduled: bool) -> Callable[[], torch.Tensor]:
@@ -196,7 +197,8 @@ class _Data:
     def triton(self) -> list[Contender]:
         """SGLang's decode kernel, for MLA."""
         module = peers.sglang("layers/attention/triton_ops/decode_attention.py")
-        if module is None or not self.case.latent:
+        is_wanted = self.case.latent and self.batch.max_query_len == 1
+        if module is None or not is_wanted or self.case.backend != "gpu":
             return []
         count, num_heads = len(self.case.seqs), self.case.heads[0]
         slots = torch.cat([self._slots(index) for index in range(count)])

@@ -1,6 +1,7 @@
 """What is timed."""
 
 import dataclasses
+import functools
 import json
 import os
 from pathlib import Path
@@ -29,9 +30,7 @@ def _decode_cases() -> list[AttentionCase]:
         drawn = np.random.default_rng(0).choice(lengths, 128, replace=False)
         batches["128 traced"] = tuple((1, int(length)) for length in drawn)
     cases = [
-        AttentionCase(
-            "decode", f"{name}, {'/'.join(map(str, heads))}, page {page}", seqs, heads, page
-        )
+        AttentionCase("decode", f"{name}, {_label(heads)}, page {page}", seqs, heads, page)
         for name, seqs in batches.items()
         for heads in _HEADS
         for page in (16, 64)
@@ -39,8 +38,34 @@ def _decode_cases() -> list[AttentionCase]:
     return [dataclasses.replace(case, fp8=case.bytes_read >= _FP8_MIN_BYTES) for case in cases]
 
 
+def _portable_cases() -> list[AttentionCase]:
+    """The kernel for other cards than Hopper, asked for by name."""
+    typical, prefill = _decode(64, 4096), ((2048, 2048),) * 4
+    decode = functools.partial(AttentionCase, "portable decode", backend="sm80")
+    extend = functools.partial(AttentionCase, "portable prefill", backend="sm80")
+    other = functools.partial(AttentionCase, "portable", backend="sm80")
+    return [
+        *(decode(f"64 x 4k, {_label(heads)}", typical, heads) for heads in _HEADS),
+        decode("1 x 32k", _decode(1, 32768)),
+        decode("8 x 16k", _decode(8, 16384)),
+        decode("256 x 1k", _decode(256, 1024), fp8=True),
+        *(extend(f"4 x 2,048, {_label(heads)}", prefill, heads) for heads in _HEADS),
+        extend("512 over 16k", ((512, 16384 + 512),)),
+        extend("mixed", ((1024, 4096), (512, 512), *typical[:62])),
+        other("MLA decode 64 x 4k, 16 heads", typical, (16, 1, 576), 64, latent=True),
+        other("MLA decode 64 x 4k, 128 heads", typical, (128, 1, 576), 64, latent=True),
+    ]
+
+
+def _label(heads: tuple[int, int, int]) -> str:
+    return "/".join(map(str, heads))
+
+
 def all_cases() -> list[Any]:
     typical, prefill = _decode(64, 4096), ((2048, 2048),) * 4
+    drafts, chunk = ((4, 4096),) * 32, ((512, 4096 + 512),)
+    uneven = tuple((40 + 9 * i, 9000 + 1500 * i) for i in range(6))
+    mla = {"heads": (16, 1, 576), "page_size": 64, "latent": True}
     gpt_oss = {"heads": (64, 8, 64), "sinks": True}
     return [
         *_decode_cases(),
@@ -55,16 +80,24 @@ def all_cases() -> list[Any]:
         AttentionCase("prefill", "4 x 2,048, 64/8/64", prefill, (64, 8, 64)),
         AttentionCase("prefill", "4 x 2,048, 16/8/256", prefill, (16, 8, 256)),
         AttentionCase("prefill", "4,096 over 28k", ((4096, 32768),)),
+        AttentionCase("prefill", "8 x 64 over 8k", ((64, 8192 + 64),) * 8),
+        AttentionCase("prefill", "6 uneven chunks of 40 to 85 over 9k to 16k", uneven),
+        AttentionCase("prefill", "2 x 4,096, window 1k", ((4096, 4096),) * 2, window=1024),
+        AttentionCase("prefill", "2 x 4,096, 8/1/128", ((4096, 4096),) * 2, (8, 1, 128)),
         AttentionCase("options", "window 1k of 64 x 4k", typical, window=1024),
         AttentionCase("options", "window 1k of 64 x 32k", _decode(64, 32768), window=1024),
         AttentionCase("options", "soft cap, 64 x 4k", typical, soft_cap=50.0),
         AttentionCase("options", "sinks, 64 x 4k, 64/8/64", typical, **gpt_oss),
-        AttentionCase("mla", "64 x 4k, 16 heads", typical, (16, 1, 576), 64, latent=True),
-        AttentionCase("mla", "64 x 4k, 128 heads", typical, (128, 1, 576), 64, latent=True),
+        AttentionCase("mla", "decode 64 x 4k, 16 heads", typical, (16, 1, 576), 64, latent=True),
+        AttentionCase("mla", "decode 64 x 4k, 128 heads", typical, (128, 1, 576), 64, latent=True),
+        AttentionCase("mla", "drafts 32 x 4 over 4k, 16 heads", drafts, **mla),
+        AttentionCase("mla", "prefill 512 over 4k, 16 heads", chunk, **mla),
+        AttentionCase("wide", "64 x 4k, 16/2/512", typical, (16, 2, 512)),
         AttentionCase("options", "page 1, 64 x 4k", typical, page_size=1),
         AttentionCase("options", "page 1, prefill 4 x 2,048", prefill, page_size=1),
         AttentionCase("options", "32/8/96, 64 x 4k", typical, (32, 8, 96)),
         AttentionCase("options", "32/8/96, prefill 4 x 2,048", prefill, (32, 8, 96)),
+        *_portable_cases(),
         AttentionCase("fallback", "64 x 4k", typical, backend="xla"),
         WriteCase("write", "8,192 tokens", 8192),
         WriteCase("write", "8,192 tokens to fp8", 8192, fp8=True),

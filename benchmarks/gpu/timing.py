@@ -108,10 +108,14 @@ def _sample(contender: Contender, count: int, hold_seconds: float) -> tuple[_Sam
     for _ in range(count):
         returned = contender.step()
     host = time.perf_counter() - queuing
-    # If the hold ended unseen, the clock starts before it, which can only overstate the time.
     if not is_over():
         wait()
         start = time.perf_counter()
+    elif hold_seconds:
+        # The hold ended unseen, as it does when a step makes the host wait: XLA's loops do. A clock
+        # that started before it would count the hold, so time these steps without one.
+        jax.block_until_ready(returned)
+        return _sample(contender, count, 0)
     jax.block_until_ready(jax.tree.leaves(returned)[-1:])
     torch.cuda.synchronize()
     return _Sample((time.perf_counter() - start) / count, host / count), returned

@@ -37,7 +37,7 @@ def plan(
     ] = "bf16",
     page_size: Annotated[int, _option("Tokens per page.")] = 16,
     platform: Annotated[
-        str | None, _option("cpu, gpu, tpu-v4, tpu-v5e, tpu-v5p, tpu-v6e or tpu-v7x.")
+        str | None, _option("cpu, gpu, or a TPU: tpu-v4, -v5e, -v5p, -v6e, -v7x or -v8i.")
     ] = None,
     request_len: Annotated[
         str | None, _count("Size for requests of this length, and say how many fit.")

@@ -1,6 +1,7 @@
 """Kernels on plain arrays. Each op has one front door, an XLA reference and Pallas back ends."""
 
 from kvjax.pallas.attention import paged_attention
+from kvjax.pallas.attention.partial import merge_attention
 from kvjax.pallas.backends import Backend, backends_used
 from kvjax.pallas.cache_indices import write_cache_indices
 from kvjax.pallas.kv_write import write_kv
@@ -14,6 +15,7 @@ __all__ = [
     "RaggedBatch",
     "backends_used",
     "get_last_loc",
+    "merge_attention",
     "paged_attention",
     "write_cache_indices",
     "write_kv",

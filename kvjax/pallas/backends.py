@@ -3,6 +3,9 @@
 An op is a package with the modules `xla`, `gpu` and `tpu`. Each has a function of the op's name.
 The Pallas modules give it a keyword `interpret`, and also have `unsupported(*same arguments)`,
 which returns the reason or None. They may have `slower_than_xla(*same arguments)`.
+
+`gpu` picks the best kernel for the card. The back end "sm80" asks for the one that runs on every
+card, which is the module `sm80`, or `gpu` where an op has no other.
 """
 
 import functools
@@ -18,40 +21,29 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, subjaxprs
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
-from kvjax.pallas.compat import JAX_VERSION
+from kvjax.pallas.targets import device_kind, target_platform, unsupported_card
 
-Backend = Literal["xla", "gpu", "tpu"]
+Backend = Literal["xla", "gpu", "sm80", "tpu"]
 
 _log = logging.getLogger("kvjax.pallas")
 _TRACE_PREFIX = "kvjax__"
 
 
-def target_platform() -> str:
-    """What the code being traced is compiled for: "cpu", "gpu" or "tpu"."""
-    kind = _target_device()[0].lower()
-    return "cpu" if kind == "cpu" else "tpu" if kind.startswith("tpu") else "gpu"
+def check_backend(backend: Any) -> None:
+    if backend not in (None, *get_args(Backend)):
+        raise InvalidArgumentError(
+            f"backend must be 'xla', 'gpu', 'sm80', 'tpu' or None, not {backend!r}."
+        )
 
 
-def _target_device() -> tuple[str, Any]:
-    """The target's kind, and a device of that kind unless compiling for absent hardware."""
-    default = jax.config.jax_default_device  # type: ignore[attr-defined]
-    device = default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-    abstract = jax.sharding.get_abstract_mesh().abstract_device
-    if abstract is None or abstract.device_kind == device.device_kind:
-        return device.device_kind, device
-    return abstract.device_kind, None
+def _platform_of(backend: str) -> str:
+    return "gpu" if backend == "sm80" else backend
 
 
 def _missing_hardware(backend: str) -> str | None:
-    kind, device = _target_device()
-    if target_platform() != backend:
-        return f"the device is {kind!r}, and interpret=True was not given"
-    if backend == "gpu" and device is not None:
-        if getattr(device, "compute_capability", None) != "9.0":
-            return f"the Mosaic GPU kernels need a Hopper card (H100, H200), not {kind!r}"
-        if JAX_VERSION < (0, 11):
-            return f"the Mosaic GPU kernels need JAX 0.11 or later, not {jax.__version__}"
-    return None
+    if target_platform() != _platform_of(backend):
+        return f"the device is {device_kind()!r}, and interpret=True was not given"
+    return unsupported_card() if _platform_of(backend) == "gpu" else None
 
 
 @functools.cache
@@ -93,21 +85,22 @@ class Op:
         with jax.named_scope(f"kvjax.{self._name}"):
             return self._jitted(self._select(args, backend, interpret), interpret)(*args)
 
+    def _module_name(self, backend: str) -> str | None:
+        names = (f"{self._package}.{name}" for name in (backend, _platform_of(backend)))
+        return next((name for name in names if importlib.util.find_spec(name)), None)
+
     def _module(self, backend: str) -> ModuleType:
         # Imported on first use, so that nobody pays for another platform's Pallas.
-        return importlib.import_module(f"{self._package}.{backend}")
+        return importlib.import_module(str(self._module_name(backend)))
 
     def _obstacle(self, args: tuple[Any, ...], backend: str, interpret: bool) -> str | None:
-        if importlib.util.find_spec(f"{self._package}.{backend}") is None:
+        if self._module_name(backend) is None:
             return "it has no kernel for this platform"
         missing = None if interpret else _missing_hardware(backend)
         return missing or self._module(backend).unsupported(*args)
 
     def _select(self, args: tuple[Any, ...], backend: str | None, interpret: bool) -> str:
-        if backend not in (None, *get_args(Backend)):
-            raise InvalidArgumentError(
-                f"backend must be 'xla', 'gpu', 'tpu' or None, not {backend!r}."
-            )
+        check_backend(backend)
         choice = backend or target_platform()
         if choice in ("xla", "cpu"):
             return "xla"

@@ -64,12 +64,13 @@ def as_mask(name: str, value: Any, shape: Shape) -> Any:
     return array
 
 
-def as_scale(name: str, value: Any) -> Any:
-    """A quantisation scale as a float32 scalar, or None."""
+def as_scale(name: str, value: Any, num_heads: int | None = None) -> Any:
+    """A quantisation scale as float32, or None. Given `num_heads`, each head may have its own."""
     if value is None:
         return None
-    array = as_floats(name, float(value) if isinstance(value, int) else value, ())
-    if isinstance(array, np.ndarray) and not 0 < array < np.inf:
+    array = _as_array(name, float(value) if isinstance(value, int) else value)
+    array = as_floats(name, array, (num_heads,) if num_heads and array.ndim else ())
+    if isinstance(array, np.ndarray) and not np.all((array > 0) & (array < np.inf)):
         raise InvalidArgumentError(f"{name} must be positive and finite, not {value}.")
     return array.astype(np.float32)
 

@@ -14,6 +14,7 @@ import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -42,8 +43,8 @@ def unsupported_types(*arguments: Any) -> str | None:
 
 
 def unsupported_pages(pages: KVPages) -> str | None:
-    if pages.layout not in ("split", "latent"):
-        return f"the pages have the TPU's {pages.layout!r} layout"
+    if pages.layout == "packed_latent" and pages.page_size % pages.pack:
+        return f"packed MLA in {pages.dtype} needs a page size that is a multiple of {pages.pack}"
     if pages.buffers[0].dtype != pages.dtype:
         return f"the pages hold {pages.dtype} numbers as {pages.buffers[0].dtype}"
     return None
@@ -62,26 +63,35 @@ def launch(
     warpgroups: int = 1,
     approx_math: bool = False,
 ) -> tuple[Array, ...]:
-    """Run `body(*inputs, *updated, *outputs, *scratch)`; return `updated`, in place, and `outputs`.
+    """Run `body(*inputs, *results, *scratch)`, and return the results.
 
+    They are either the arrays `updated`, changed in place, or new ones of the types `outputs`.
     The last axis of `grid` varies fastest. Bodies place their own barriers.
     """
     if interpret:
         raise UnsupportedError(
             f"The GPU kernel {name} contains PTX, which Pallas's interpreter cannot run. "
-            "Use backend='xla' on machines without a Hopper card."
+            "Use backend='xla' on machines without an NVIDIA card."
         )
-    inputs, updated = _whole_buffers((tuple(inputs), tuple(updated)))
-    refs = [jax.new_ref(array) for array in updated]
-    threads = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
-    kernel: Any = plgpu.kernel
-    results = kernel(
-        body,
-        out_type=tuple(outputs),
-        scratch_types=tuple(scratch),
-        grid=tuple(grid.values()),
-        grid_names=tuple(grid),
-        kernel_name=f"kvjax_{name}",
+    assert not (updated and outputs)
+    threads: Any = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
+
+    def with_scratch(*arrays: Ref) -> None:
+        shared_by = ("warpgroup",) if threads else ()
+        pl.run_scoped(functools.partial(body, *arrays), *scratch, collective_axes=shared_by)
+
+    # `plgpu.kernel` does the same, but on JAX 0.10 cannot update an array in place.
+    kernel = pl.kernel(
+        with_scratch,
+        # Inside `shard_map`, a type must also say that it is the same on every device.
+        out_type=jax.eval_shape(lambda: tuple(jnp.zeros(x.shape, x.dtype) for x in outputs)),
+        mesh=plgpu.Mesh(
+            grid=tuple(grid.values()),
+            grid_names=tuple(grid),
+            kernel_name=f"kvjax_{name}",
+            **threads,
+        ),
+        name=f"kvjax_{name}",
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             approx_math=approx_math,
@@ -89,9 +99,20 @@ def launch(
             # A kernel that lays out shared memory itself wants all of it.
             reduction_scratch_bytes=0 if scratch else 4 * THREADS,
         ),
-        **threads,
-    )(*inputs, *refs)
-    return _whole_buffers((*map(jax.freeze, refs), *results))
+    )
+
+    @jax.custom_batching.sequential_vmap
+    def run(inputs: tuple[Any, ...], updated: tuple[Array, ...]) -> tuple[Array, ...]:
+        inputs, updated = _whole_buffers((inputs, updated))
+        if not updated:
+            return _whole_buffers(kernel(*inputs))
+
+        def update(refs: tuple[Ref, ...]) -> None:
+            kernel(*inputs, *refs)
+
+        return _whole_buffers(pl.run_state(update)(updated))
+
+    return run(tuple(inputs), tuple(updated))
 
 
 def _whole_buffers(arrays: Any) -> Any:
@@ -197,6 +218,16 @@ def ptx(code: str, constraints: str = "", *operands: Any, result: Any = None) ->
     """Emit PTX that the compiler keeps in its place."""
     result = result or ir.Type.parse("!llvm.void")
     return llvm.inline_asm(result, list(operands), code, constraints, has_side_effects=True)
+
+
+def emit(code: str) -> None:
+    """Within a kernel, emit PTX that has no operands."""
+
+    @plgpu.inline_mgpu()
+    def emit(_: Any) -> None:
+        ptx(code)
+
+    emit()
 
 
 def int_type(bits: int) -> Any:

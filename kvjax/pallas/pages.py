@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,6 +10,7 @@ from jax import Array, lax
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas.checks import check_shape
 from kvjax.pallas.padding import LANES, pad_axis, round_up
+from kvjax.pallas.pytrees import pytree
 from kvjax.pallas.rows import Rows
 
 Layout = Literal["split", "latent", "packed", "packed_latent"]
@@ -19,16 +19,19 @@ _NUMBER_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2
 
 
 def quantize(values: Array, dtype: Any, scale: Array | None = None) -> Array:
-    """`values / scale` as `dtype`. fp8 saturates, where a plain cast would give NaN or infinity."""
+    """`values / scale` as `dtype`. fp8 saturates, where a plain cast would give NaN or infinity.
+
+    `scale` is a scalar, or has a number for each head of `values [T, H, D]`.
+    """
     if scale is not None:
-        values = values.astype(jnp.float32) / scale
+        values = values.astype(jnp.float32) / (scale[None, :, None] if np.ndim(scale) else scale)
     if np.dtype(dtype).itemsize == 1 and values.dtype != dtype:
         limit = float(jnp.finfo(dtype).max)
         values = jnp.clip(values.astype(jnp.float32), -limit, limit)
     return values.astype(dtype)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class KVPages:
     """`N` pages of `P` tokens' keys and values. Build one with a class method.

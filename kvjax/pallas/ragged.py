@@ -7,8 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from kvjax.pallas.pytrees import pytree
 
-@jax.tree_util.register_dataclass
+Attended = Array | tuple[Array, Array]
+"""Attention's output, and with `return_lse`, the log-sum-exp of each query's scores too."""
+
+
+@pytree
 @dataclasses.dataclass(frozen=True)
 class RaggedBatch:
     """`B` sequences whose `T` query tokens lie end to end.
@@ -41,7 +46,7 @@ class RaggedBatch:
         return self.query_start_loc[1:] - self.query_start_loc[:-1]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class AttentionOptions:
     """`paged_attention`'s options after validation, as the back ends receive them."""
@@ -51,11 +56,22 @@ class AttentionOptions:
     window: int | None = dataclasses.field(default=None, metadata={"static": True})
     chunk: int | None = dataclasses.field(default=None, metadata={"static": True})
     soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
+    return_lse: bool = dataclasses.field(default=False, metadata={"static": True})
     sinks: Array | None = None
-    """float32 [Hq]."""
+    """float32 [Hq], as are `alibi_slopes`."""
+    alibi_slopes: Array | None = None
     k_scale: Array | None = None
-    """A float32 scalar, as is `v_scale`. For latent pages the two are equal."""
+    """A float32 scalar or one for each KV head, as is `v_scale`. It includes a traced `scale`."""
     v_scale: Array | None = None
+
+    @property
+    def is_local(self) -> bool:
+        """Whether a query sees only some of the keys before it."""
+        return self.window is not None or self.chunk is not None
+
+    def without_arrays(self) -> "AttentionOptions":
+        """The static fields alone, which a kernel's body may close over."""
+        return jax.tree.map(lambda _: None, self)
 
     def first_visible(self, position: Any) -> Any:
         """The first key that a query at `position` sees."""

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kvjax.pallas.backends import target_platform
 from kvjax.pallas.padding import LANES, SUBLANES, pad_axis, round_up
+from kvjax.pallas.targets import target_platform
 
 _MAX_STAGED_BYTES = 32 << 20
 _MAX_STAGED_UNITS = 1024
@@ -74,7 +74,7 @@ class Rows:
         def put_chunk(buffer: Array, chunk: Any) -> tuple[Array, None]:
             units, inner, rows = chunk
             # Each unit is staged once, in the order in which the rows first name it.
-            first = jnp.argmax(units[:, None] == units, axis=1)
+            first = jnp.argmax(units[:, None] == units[None], axis=1)
             place = jnp.cumsum(first == jnp.arange(len(units)))[first] - 1
             distinct = jnp.full_like(units, -1).at[place].set(units)
             staged = self._content(self._take_units(buffer, depth, distinct))

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kvjax.pallas.padding import pad_axis
-from kvjax.pallas.tpu_common import IN_HBM, MAX_SCALARS, tpu_call
+from kvjax.pallas.tpu_common import IN_HBM, MAX_SCALARS, output_like, tpu_call
 
 _UNITS_IN_FLIGHT = 512
 _UNITS_PER_CALL = MAX_SCALARS // 2
@@ -44,8 +44,9 @@ def _move(buffer: Array, depth: int, units: Array, data: Array | None, interpret
     return tpu_call(
         functools.partial(_kernel, depth=depth, writing=data is not None),
         name="take_units" if data is None else "put_units",
-        like=buffer,
-        out_shape=(count, *buffer.shape[depth:]) if data is None else buffer.shape,
+        out_type=output_like(
+            buffer, (count, *buffer.shape[depth:]) if data is None else buffer.shape
+        ),
         interpret=interpret,
         aliased_input=None if data is None else 3,
         num_scalar_prefetch=2,

@@ -17,7 +17,7 @@ NUMBER_FORMATS = {
 
 UNQUANTIZED = tuple(name for name, number in NUMBER_FORMATS.items() if not number.is_quantized)
 
-TPU_PLATFORMS = ("tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-v7x")
+TPU_PLATFORMS = ("tpu-v4", "tpu-v5e", "tpu-v5p", "tpu-v6e", "tpu-v7x", "tpu-v8i")
 PLATFORMS = ("cpu", "gpu", *TPU_PLATFORMS)
 TPU_LANES = 128
 TPU_SUBLANES = 8
@@ -36,6 +36,7 @@ _PLATFORM_ALIASES = {
     **{name.removeprefix("tpu-"): name for name in TPU_PLATFORMS},
     **dict.fromkeys(("cuda", "rocm"), "gpu"),
     **dict.fromkeys(("tpu7x", "tpu-v7"), "tpu-v7x"),
+    "tpu8i": "tpu-v8i",
     "tpu": "tpu-v6e",
 }
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypedDict, TypeVar, get_args
+from typing import Any, NamedTuple, Self, TypedDict, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import Backend
-from kvjax.pallas.backends import target_platform
+from kvjax.pallas.backends import check_backend
 from kvjax.pallas.checks import Shape, as_indices
+from kvjax.pallas.targets import target_platform
 from kvjax.planning.formats import Format
 from kvjax.planning.layout import Buffer, PoolLayout, pool_layout
 from kvjax.planning.limits import check_int
@@ -30,10 +31,7 @@ class Kernels:
     interpret: bool = False
 
     def __post_init__(self) -> None:
-        if self.backend not in (None, *get_args(Backend)):
-            raise InvalidArgumentError(
-                f"backend must be 'xla', 'gpu', 'tpu' or None, not {self.backend!r}."
-            )
+        check_backend(self.backend)
 
     @property
     def options(self) -> dict[str, Any]:

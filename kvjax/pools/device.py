@@ -29,6 +29,7 @@ _TPU_KINDS = {
     "v5": "tpu-v5p",
     "v6": "tpu-v6e",
     "7": "tpu-v7x",
+    "8i": "tpu-v8i",
 }
 
 

@@ -8,12 +8,12 @@ import pytest
 
 from kvjax.cli import main
 from kvjax.engine import Sampling, load_model
+from kvjax.pallas.targets import unsupported_card
 from tests.support.tiny_models import CONFIG, make_engine, make_prompts
 
 pytestmark = pytest.mark.skipif(
-    getattr(jax.devices()[0], "compute_capability", None) != "9.0"
-    or jax.__version_info__ < (0, 11),
-    reason="needs an H100 or H200, and JAX 0.11 or later",
+    jax.default_backend() != "gpu" or unsupported_card() is not None,
+    reason="needs a card that runs the Mosaic GPU kernels",
 )
 
 

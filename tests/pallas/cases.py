@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from kvjax.pallas import RaggedBatch
-from tests.pallas.reference import DTYPES, dense_attention, make_pages, poison, quantize
+from tests.pallas.reference import DTYPES, by_head, dense_attention, make_pages, poison, quantize
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -25,10 +25,10 @@ class PoolCase(Case):
     dtype: str = "bf16"
     """Of the model's activations, and of the pool unless `kv_dtype` is given."""
     kv_dtype: str | None = None
-    k_scale: float | None = None
-    v_scale: float | None = None
+    k_scale: float | tuple[float, ...] | None = None
+    v_scale: float | tuple[float, ...] | None = None
     packed: bool = False
-    """The TPU layout, which the TPU back end gets in any case."""
+    """The TPU layout for all of `backends`. The TPU back end gets it in any case."""
     as_bits: bool = False
 
     @property
@@ -45,7 +45,7 @@ class PoolCase(Case):
     def pages(self, k, v, backend):
         """Lay out `k [slots, H, D]` and `v` for `backend`."""
         k, v = (x.reshape(-1, self.page_size, *x.shape[1:]) for x in (k, v))
-        packed = backend == "tpu" or (self.packed and backend == "xla")
+        packed = backend == "tpu" or (self.packed and backend in self.backends)
         as_bits = self.as_bits and backend == "xla"
         return make_pages(k, v.shape[3] if self.latent else v, packed=packed, as_bits=as_bits)
 
@@ -92,6 +92,11 @@ class AttentionCase(PoolCase):
     shared_len: int | None = None
     tree: int = 0
     """The width of a tree mask; each sequence's queries form a random tree."""
+    alibi: bool = False
+    lse: bool = False
+    traced_scale: bool = False
+    spans: tuple[tuple[int, int], ...] = ()
+    """Ranges of each sequence's queries that see each other, as an image's tokens do."""
 
     @property
     def tolerance(self):
@@ -121,12 +126,17 @@ class AttentionProblem:
             shared_len=None if case.shared_len is None else np.int32(case.shared_len),
             tree_mask=self._tree_mask if case.tree else None,
             q_positions=self._positions if case.tree else None,
+            span_ends=self._span_ends if case.spans else None,
         )
         self.arrays = {"page_offset": np.int32(self._layer_pages), **case.scales}
         if case.sinks:
             self.arrays["sinks"] = self._sinks
         names = ("causal", "window", "chunk", "soft_cap", "scale")
-        self.static = {name: getattr(case, name) for name in names}
+        self.static = {name: getattr(case, name) for name in names} | {"return_lse": case.lse}
+        if case.alibi:
+            self.arrays["alibi_slopes"] = self._slopes
+        if case.traced_scale:
+            self.arrays["scale"] = np.float32(self.static.pop("scale"))
 
     def _allocate(self, kv_lens, num_tokens):
         case, rng = self.case, self._rng
@@ -148,6 +158,9 @@ class AttentionProblem:
         self.expected = np.zeros((*self.q.shape[:2], self._v.shape[2]))
         self._sinks = rng.normal(2, 2, case.q_heads).astype(np.float32)
         self._sinks[0] = -np.inf
+        self.expected_lse = np.full(self.q.shape[:2], -np.inf)
+        self._slopes = np.float32(2 ** np.linspace(-1, -8, case.q_heads))
+        self._span_ends = np.zeros(num_tokens, np.int32)
         self._tree_mask = np.zeros((num_tokens, case.tree), bool)
         self._positions = np.zeros(num_tokens, np.int32)
 
@@ -156,7 +169,7 @@ class AttentionProblem:
 
     def _add_sequence(self, index, tokens, num_keys):
         case, size = self.case, self.case.page_size
-        visible = self._visibility(tokens, num_keys)
+        visible, distances = self._visibility(tokens, num_keys)
         k, v = case.random_kv(self._rng, num_keys)
         for own, shared in zip((k, v), self._shared_kv, strict=True):
             own[: len(shared)] = shared
@@ -171,22 +184,29 @@ class AttentionProblem:
         self._k[slots], self._v[slots] = k[kept], v[kept]
         # Scores with a spread of 2 make the result depend on a few keys, so a lost one shows.
         self.q[tokens] = 2 * self._rng.standard_normal(self.q[tokens].shape, np.float32)
-        self.expected[tokens] = dense_attention(
+        self.expected[tokens], self.expected_lse[tokens] = dense_attention(
             self.q[tokens],
-            k.astype(np.float64) * (case.k_scale or 1),
-            v.astype(np.float64) * (v_scale or 1),
+            k.astype(np.float64) * by_head(case.k_scale),
+            v.astype(np.float64) * by_head(v_scale),
             visible,
             scale=case.scale or case.head_dim**-0.5,
             soft_cap=case.soft_cap,
             sinks=self._sinks if case.sinks else None,
+            bias=-self._slopes[:, None, None] * distances if case.alibi else None,
+            lse=True,
         )
 
     def _visibility(self, tokens, num_keys):
+        """Whether each query sees each key, and how far back that key lies."""
         case, num_queries = self.case, tokens.stop - tokens.start
         if not case.causal:
-            return np.ones((num_queries, num_keys), bool)
+            return np.ones((num_queries, num_keys), bool), None
         positions, first_query = np.arange(num_keys), num_keys - num_queries
         visible = positions <= positions[first_query:, None]
+        for first, end in case.spans:
+            end = min(end, num_queries)
+            visible[first:end, : first_query + end] = True
+            self._span_ends[tokens][first:end] = first_query + end
         if case.tree:
             for query in range(max(num_queries - case.tree, 0) + 1, num_queries):
                 parent = self._rng.integers(max(num_queries - case.tree, 0), query)
@@ -200,9 +220,13 @@ class AttentionProblem:
             visible &= positions[first_query:, None] - positions < case.window
         if case.chunk:
             visible &= positions[first_query:, None] // case.chunk == positions // case.chunk
-        return visible
+        return visible, positions[first_query:, None] - positions
 
     def verify(self, out):
+        if self.case.lse:
+            out, lse = out
+            assert lse.dtype == np.float32
+            np.testing.assert_allclose(lse, self.expected_lse, atol=1e-3, rtol=1e-5)
         assert out.dtype == self.q.dtype
         out, tolerance = out.astype(np.float64), self.case.tolerance
         np.testing.assert_allclose(out, self.expected, atol=tolerance, rtol=tolerance)

@@ -42,8 +42,13 @@ def make_pages(k, v, *, packed, as_bits=False):
     return KVPages.packed(kv.view(stored), dtype=dtype, **sizes)
 
 
+def by_head(scale):
+    return np.float32(scale)[:, None] if isinstance(scale, tuple) else np.float32(scale or 1)
+
+
 def quantize(values, dtype, scale=None):
-    values = values.astype(np.float32) / np.float32(scale or 1)
+    """`scale` is None, a number, or one for each head of `values [T, H, D]`."""
+    values = values.astype(np.float32) / by_head(scale)
     if dtype.itemsize == 1:
         limit = float(ml_dtypes.finfo(dtype).max)
         values = values.clip(-limit, limit)
@@ -57,17 +62,24 @@ def poison(shape, dtype, rng):
     ]
 
 
-def dense_attention(q, k, v, visible, *, scale, soft_cap=None, sinks=None):
-    """One sequence in float64: `q [T, Hq, D]`, `k [S, H, D]`, `v [S, H, Dv]`, `visible [T, S]`."""
+def dense_attention(q, k, v, visible, *, scale, soft_cap=None, sinks=None, bias=None, lse=False):
+    """One sequence in float64: `q [T, Hq, D]`, `k [S, H, D]`, `v [S, H, Dv]`, `visible [T, S]`.
+
+    `bias [Hq, T, S]` is added to the capped scores. With `lse`, the log-sum-exp is returned too.
+    """
     q, k, v = (x.astype(np.float64).swapaxes(0, 1) for x in (q, k, v))
     heads, num_queries = q.shape[:2]
     scores = q.reshape(len(k), -1, num_queries, q.shape[2]) @ k[:, None].swapaxes(2, 3) * scale
     if soft_cap is not None:
         scores = soft_cap * np.tanh(scores / soft_cap)
+    if bias is not None:
+        scores = scores + bias.reshape(scores.shape)
     scores = np.where(visible, scores, -np.inf)
     sink = -1e300 if sinks is None else np.maximum(sinks.astype(np.float64), -1e300)
     sink = np.broadcast_to(sink, heads).reshape(len(k), -1, 1, 1)
     peak = np.maximum(scores.max(axis=3, keepdims=True, initial=-np.inf), sink)
     weights = np.exp(scores - peak)
-    weights /= weights.sum(axis=3, keepdims=True) + np.exp(sink - peak)
-    return (weights @ v[:, None]).reshape(heads, num_queries, v.shape[2]).swapaxes(0, 1)
+    total = weights.sum(axis=3, keepdims=True) + np.exp(sink - peak)
+    out = (weights / total @ v[:, None]).reshape(heads, num_queries, v.shape[2]).swapaxes(0, 1)
+    log_total = np.where(peak > -1e300, peak + np.log(total), -np.inf)
+    return (out, log_total.reshape(heads, num_queries).T) if lse else out

@@ -1,7 +1,10 @@
 """What is particular to the Mosaic GPU back end: its schedule, its refusals, and sharding."""
 
+import dataclasses
 import functools
 import itertools
+from types import SimpleNamespace
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +18,17 @@ from kvjax.pallas import (
     RaggedBatch,
     get_last_loc,
     paged_attention,
+    targets,
     write_cache_indices,
     write_kv,
 )
-from kvjax.pallas.attention.gpu_config import choose_config
-from kvjax.pallas.attention.gpu_kernel import scratch_types
-from kvjax.pallas.attention.gpu_schedule import Tile, Worker, schedule
+from kvjax.pallas.attention.mosaic.schedule import Tile, Worker, schedule
+from kvjax.pallas.attention.sm80 import config as portable
+from kvjax.pallas.attention.sm90.config import choose_config
+from kvjax.pallas.attention.sm90.kernel import scratch_types
 from kvjax.pallas.ragged import AttentionOptions
-from tests.pallas.harness import compiling_for, needs_accelerator
+from tests.pallas.harness import CARDS, compiling_for, needs_accelerator
+from tests.support.gpu_simulator import parts_of_worker
 
 
 def decode_problem(lens, *, head_dim=128, dtype=jnp.bfloat16, **hints):
@@ -56,9 +62,42 @@ def test_one_long_sequence_among_short_ones_is_shared_by_all_workers():
     assert keys.max() < 1.1 * keys.mean()
 
 
-def test_every_supported_shape_gets_two_stages_that_fit_in_shared_memory():
+def blocks_from_memory(seqs, cached_blocks, head_dim=128, **changes):
+    """Blocks of one KV head that miss a cache, when the workers advance at one pace."""
+    _, pages, batch = decode_problem([keys for _, keys in seqs], head_dim=head_dim)
+    starts = np.cumsum([0, *(queries for queries, _ in seqs)], dtype=np.int32)
+    batch = dataclasses.replace(batch, query_start_loc=starts, max_query_len=int(starts[-1]))
+    q = np.broadcast_to(np.zeros((), jnp.bfloat16), (starts[-1], 32, head_dim))
+    options = AttentionOptions(1.0)
+    config = dataclasses.replace(choose_config(q, pages, batch, options), **changes)
+    tables = jax.jit(schedule, static_argnums=(0, 1))(config, len(q), batch, options)
+    reads = []
+    for index in range(config.workers):
+        parts = parts_of_worker(config, index, *jax.device_get(tables))
+        own = [
+            (p.tile.row, p.first_key // config.block + n)
+            for p in parts
+            for n in range(p.num_blocks)
+        ]
+        reads += enumerate(own)
+    fetch = functools.lru_cache(cached_blocks)(lambda block: None)
+    for _, block in sorted(reads):
+        fetch(block)
+    return fetch.cache_info().misses, len(reads)
+
+
+@pytest.mark.parametrize("seqs", [[(2048, 2048)] * 8, [(2000, 30_000)]], ids=["prompts", "chunk"])
+def test_in_prefill_workers_read_the_same_keys_at_about_the_same_time(seqs):
+    (misses, reads), (unordered, all_reads) = (
+        blocks_from_memory(seqs, 40, rereads_keys=ordered) for ordered in (True, False)
+    )
+    assert reads == all_reads
+    assert misses < unordered / 2
+
+
+def test_on_hopper_every_shape_gets_two_stages_that_fit_in_shared_memory():
     sizes = (8, 64, 96, 128, 192, 256)
-    dims = [*itertools.product(sizes, sizes), (320, 256), (576, 128), (576, 512)]
+    dims = [*itertools.product(sizes, sizes), (320, 256), (512, 512), (576, 128), (576, 512)]
     types = map(np.dtype, (jnp.bfloat16, jnp.float8_e4m3fn))
     for (dim, v_dim), dtype, heads, longest in itertools.product(
         dims, types, (1, 3, 8), (1, 4, 99)
@@ -71,6 +110,52 @@ def test_every_supported_shape_gets_two_stages_that_fit_in_shared_memory():
         buffers = jax.tree.leaves(scratch_types(config, dtype))
         kib = sum(-(-np.prod(b.shape) * np.dtype(b.dtype).itemsize // 1024) for b in buffers)
         assert (config.stages >= 2, kib <= 226) == (True, True), config
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_the_portable_kernel_takes_every_models_heads_on_every_card(card):
+    dims = [(n, n) for n in (16, 64, 80, 96, 128, 256, 512)] + [(192, 128), (576, 512)]
+    types = map(np.dtype, (jnp.bfloat16, jnp.float8_e4m3fn))
+    for (dim, v_dim), dtype, group, longest in itertools.product(dims, types, (1, 7, 128), (1, 99)):
+        pages = KVPages((), "latent" if dim == 576 else "split", dtype, 16, 1, dim, v_dim)
+        q = np.broadcast_to(np.zeros((), jnp.bfloat16), (99, group, dim))
+        with mock.patch.object(targets, "card", return_value=card):
+            config = portable.choose_config(
+                q, pages, RaggedBatch(None, None, None, None, longest), AttentionOptions(1.0)
+            )
+        assert config is not None, (dim, dtype)
+        assert portable.shared_bytes(config) <= card.shared_bytes
+
+
+@pytest.mark.parametrize(
+    ("capability", "version", "head_dim", "outcome"),
+    [
+        ("9.0", (0, 10, 2), 128, "kvjax_paged_attention_sm90"),
+        ("9.0", (0, 11, 0), 512, "kvjax_paged_attention_sm80"),
+        ("8.0", (0, 11, 0), 128, "kvjax_paged_attention_sm80"),
+        ("12.0", (0, 10, 2), 128, "kvjax_paged_attention_sm80"),
+        ("8.9", (0, 10, 2), 128, "needs JAX 0.11"),
+        ("7.5", (0, 11, 0), 128, "from Ampere on"),
+        ("gfx942", (0, 11, 0), 128, "from Ampere on"),
+        ("8.0", (0, 11, 0), 2048, "do not fit"),
+    ],
+)
+def test_each_card_gets_its_kernel_or_a_reason(capability, version, head_dim, outcome):
+    device = SimpleNamespace(
+        device_kind="A card",
+        compute_capability=capability,
+        core_count=100,
+        shared_memory_per_block_optin=163 * 1024,
+    )
+    attend = functools.partial(paged_attention, backend="gpu")
+    jax.clear_caches()
+    with mock.patch.multiple(targets, _default_device=lambda: device, JAX_VERSION=version):
+        try:
+            found = str(jax.make_jaxpr(attend)(*decode_problem([5], head_dim=head_dim)))
+        except UnsupportedError as error:
+            found = str(error)
+    jax.clear_caches()
+    assert outcome in found
 
 
 def test_a_window_costs_the_same_at_any_length():
@@ -106,12 +191,18 @@ def test_arguments_and_results_may_be_slices_of_larger_arrays():
     np.testing.assert_array_equal(jax.jit(look_up)(packed, table), expected)
 
 
+@needs_accelerator
+def test_a_kernel_can_be_mapped():
+    table, rows = np.arange(12, dtype=np.int32).reshape(3, 4), np.array([[0, 2], [1, 1]], np.int32)
+    found = jax.vmap(lambda rows: get_last_loc(table, rows, rows + 1))(rows)
+    np.testing.assert_array_equal(found, table[rows, rows])
+
+
 def test_the_interpreter_is_refused():
     with pytest.raises(UnsupportedError, match="interpreter cannot run"):
         get_last_loc(np.zeros((2, 2), np.int32), [0], [1], backend="gpu", interpret=True)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="the kernels need JAX 0.11")
 def test_kernels_lower_in_a_shard_map_whose_axes_have_their_grids_names():
     def step(q, pages, batch):
         ends = get_last_loc(batch.table, batch.rows, batch.kv_lens, backend="gpu")

@@ -6,7 +6,7 @@ import pytest
 from kvjax.pallas import write_kv
 from tests.pallas import gpu_cases
 from tests.pallas.cases import WriteCase as Case
-from tests.pallas.harness import assert_same_bits, params
+from tests.pallas.harness import assert_same_bits, params, params_on
 from tests.pallas.reference import DTYPES, quantize
 
 XLA = ("xla",)
@@ -26,6 +26,7 @@ CASES = [
     Case("fp8", kv_heads=3, as_bits=True, packed=True, **FP8),
     Case("fp8-unscaled", kv_dtype="fp8_e4m3"),
     Case("fp8-e5m2", kv_dtype="fp8_e5m2", k_scale=2.0**-8, head_dim=64, kv_heads=1),
+    Case("fp8-by-head", kv_dtype="fp8_e4m3", k_scale=(0.25, 4.0), v_scale=(2.0, 0.5)),
     Case("mla", **MLA),
     Case("mla-prefill", in_runs=True, num_tokens=37, packed=True, **MLA),
     Case("mla-fp8", kv_dtype="fp8_e4m3", k_scale=0.5, num_tokens=50, packed=True, **MLA),
@@ -33,7 +34,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("runner", "case"), params(CASES, gpu_cases.WRITE))
+@pytest.mark.parametrize(
+    ("runner", "case"), params(CASES, gpu_cases.WRITE) + params_on("A100", gpu_cases.WRITE[1:2])
+)
 def test_write_changes_its_slots_and_nothing_else(runner, case):
     rng = np.random.default_rng(0)
     num_slots, count = case.num_pages * case.page_size, case.num_tokens

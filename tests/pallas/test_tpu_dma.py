@@ -6,7 +6,7 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 
 from kvjax.pallas.attention import check_options, tpu
-from kvjax.pallas.tpu_common import IN_HBM, tpu_call
+from kvjax.pallas.tpu_common import IN_HBM, output_like, tpu_call
 from tests.pallas.cases import AttentionCase, AttentionProblem
 from tests.pallas.harness import PLATFORM, no_tpu_races
 
@@ -47,8 +47,7 @@ def test_the_suite_would_notice_a_race():
     racy = tpu_call(
         kernel,
         name="racy",
-        like=tile,
-        out_shape=tile.shape,
+        out_type=output_like(tile, tile.shape),
         interpret=True,
         num_scalar_prefetch=0,
         grid=(1,),

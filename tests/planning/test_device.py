@@ -118,6 +118,7 @@ def test_hosts_take_the_minimum_unless_they_are_unbalanced():
         ("TPU v5", "tpu-v5p"),
         ("TPU v6 lite", "tpu-v6e"),
         ("TPU7x", "tpu-v7x"),
+        ("TPU8i", "tpu-v8i"),
     ],
 )
 def test_tpu_generations(monkeypatch, kind, platform):

@@ -1,5 +1,6 @@
 """`attend` computes what the spec says of the model, and refuses what it cannot get right."""
 
+import contextlib
 import dataclasses
 
 import jax
@@ -22,6 +23,7 @@ from kvjax import (
     attend,
 )
 from kvjax.testing import dense_attention, poison, tiny_step
+from tests.support.gpu_simulator import simulated_gpu
 
 HEADS = MHA(2, 16, 16)
 LAYERS = (
@@ -80,17 +82,22 @@ def test_images_attend_both_ways_beside_a_sequence_that_verifies_a_tree():
 
 
 @pytest.mark.parametrize(("backend", "platform"), [("gpu", "gpu"), ("tpu", "tpu-v6e")])
-def test_a_kernel_asked_for_by_name_never_ignores_an_image(backend, platform):
+def test_the_kernels_attend_both_ways_inside_an_image(backend, platform):
+    if jax.default_backend() not in ("cpu", backend):
+        pytest.skip("CPU runs cover the interpreters")
     plan = image_plan(platform=platform)
-    cache = kvjax.KVCache.create(plan, interpret=True)
-    inputs = kvjax.StepInputs.empty(plan.buckets[-1])
+    manager, interpret = kvjax.CacheManager(plan), jax.default_backend() != backend
+    inputs = manager.prepare([manager.admit(range(84), content=IMAGES)], 84).inputs
+    x = jnp.asarray(EMBEDDING[: inputs.bucket.num_tokens], jnp.bfloat16)
 
-    def step(cache, inputs):
+    @jax.jit
+    def step(cache):
         cache, batch = cache.begin(inputs)
-        return attend(jnp.ones((96, 2, 16), jnp.bfloat16), cache, 0, batch, backend=backend)
+        return attend(x / 4, cache.write(0, batch, x, x), 0, batch, backend=backend)
 
-    with pytest.raises(UnsupportedError, match="inside an image"):
-        jax.eval_shape(step, cache, inputs)
+    with simulated_gpu() if interpret else contextlib.nullcontext():
+        out = np.float32(step(kvjax.KVCache.create(plan, backend="xla", interpret=interpret)))
+    np.testing.assert_allclose(out[:84], expected(0, 84), atol=0.03)
 
 
 def test_a_traced_layer_needs_a_group_whose_layers_attend_alike():

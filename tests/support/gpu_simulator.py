@@ -1,8 +1,9 @@
 """Runs the Mosaic GPU kernels' bodies in NumPy, with a Python thread for each warpgroup.
 
-Pallas's interpreter cannot run the PTX in `gpu_ops` and `gpu_sync`, so this replaces those
-primitives, and the Pallas calls beside them. It checks indexing, masking, scheduling and the use of
-barriers; it knows nothing of register layouts, and its copies and products finish at once.
+Pallas's interpreter cannot run the PTX in `gpu_ops`, `sm80.instructions` and `sm90.sync`, so this
+replaces those primitives, and the Pallas calls beside them. It checks indexing, masking, scheduling
+and the use of barriers; it knows nothing of register layouts, and Hopper's copies and products
+finish at once.
 """
 
 import collections
@@ -19,29 +20,44 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from kvjax.pallas import gpu_ops, gpu_sync, ragged
-from kvjax.pallas.attention import gpu_config
+from kvjax.pallas import gpu_ops, ragged, targets
+from kvjax.pallas.attention.mosaic import schedule
+from kvjax.pallas.attention.sm80 import instructions
+from kvjax.pallas.attention.sm90 import sync as gpu_sync
+from tests.support.gpu_simulator_sm80 import Instructions
 
 _BODIES = [
     "last_loc.gpu",
     "cache_indices.gpu",
     "kv_write.gpu",
-    *(f"attention.gpu_{name}" for name in ("kernel", "consumer", "schedule", "merge")),
+    *(f"attention.mosaic.{name}" for name in ("softmax", "schedule", "merge")),
+    *(f"attention.{name}" for name in ("sm80.kernel", "sm90.kernel", "sm90.consumer")),
 ]
+SMALL_HOPPER = targets.Card(multiprocessors=12)
 _DEADLOCK_SECONDS = 60
 _local = threading.local()
 
 
 @contextlib.contextmanager
-def simulated_gpu(multiprocessors=12):
+def simulated_gpu(card=SMALL_HOPPER):
     """Within this, `backend="gpu", interpret=True` works. Fetch the results before leaving."""
     with (
         mock.patch.object(gpu_ops, "launch", _launch),
-        mock.patch.object(gpu_config, "_multiprocessors", return_value=multiprocessors),
+        mock.patch.object(targets, "card", return_value=card),
+        mock.patch.object(instructions, "shared", jax.ShapeDtypeStruct),
         mock.patch.object(gpu_sync, "tiled_buffer", jax.ShapeDtypeStruct),
+        mock.patch.object(gpu_sync, "row_buffer", lambda *shape: jax.ShapeDtypeStruct(shape, "f")),
         mock.patch.object(gpu_sync, "barrier_buffer", return_value=None),
     ):
         yield
+
+
+def parts_of_worker(config, index, workers, tiles):
+    """What that worker does, in order, by a schedule's tables."""
+    parts, _local.axes = [], {"worker": index, "heads": 0}
+    with _numpy_primitives():
+        schedule.for_each_part(config, _Ref(workers), _Ref(tiles), parts.append)
+    return parts
 
 
 def _launch(body, inputs, *, grid, updated=(), outputs=(), scratch=(), warpgroups=1, **_):
@@ -111,6 +127,7 @@ class _Block:
     def __init__(self, warpgroups):
         self._changed, self._error, self._warpgroups = threading.Condition(), None, warpgroups
         self._expected, self._arrived = {}, collections.Counter()
+        self.instructions = Instructions()
 
     def fail(self, error):
         with self._changed:
@@ -137,8 +154,8 @@ class _Block:
             raise self._error
         assert passed, f"Deadlock at barrier {index}."
 
-    def meet(self, name, warpgroups=None):
-        self.init(name, gpu_ops.WARPS * (warpgroups or self._warpgroups))
+    def meet(self, name):
+        self.init(name, gpu_ops.WARPS * self._warpgroups)
         self.wait(name, self.arrive(name) % 2)
 
     def _phase(self, index):
@@ -257,7 +274,15 @@ _SYNC = {
     "fence_stores": _nothing,
     "sync_warpgroup": _nothing,
     "sync_block": lambda: _local.block.meet("block"),
-    "sync_consumers": lambda: _local.block.meet("consumers", 2),
+}
+
+
+def _instruction(name, *args):
+    return getattr(_local.block.instructions, name)(*args)
+
+
+_INSTRUCTIONS = {
+    name: functools.partial(_instruction, name) for name in vars(Instructions) if name[0] != "_"
 }
 
 
@@ -266,6 +291,7 @@ def _numpy_primitives():
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(gpu_ops, **_OPS))
         stack.enter_context(mock.patch.multiple(gpu_sync, **_SYNC, jnp=_JNP, lax=_LAX))
+        stack.enter_context(mock.patch.multiple(instructions, **_INSTRUCTIONS))
         stack.enter_context(mock.patch.multiple(ragged, jnp=_JNP, jax=SimpleNamespace(lax=_LAX)))
         for name in _BODIES:
             module = importlib.import_module(f"kvjax.pallas.{name}")

@@ -1,19 +1,22 @@
 """Ragged paged attention: prefill over cached prefixes and decode, in one call."""
 
+import functools
 import math
 import numbers
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.pallas import meshes
 from kvjax.pallas.backends import Backend, Op
 from kvjax.pallas.checks import as_floats, as_indices, as_mask, as_scale, as_table
 from kvjax.pallas.pages import KVPages, check_pages
-from kvjax.pallas.ragged import AttentionOptions, RaggedBatch
+from kvjax.pallas.ragged import Attended, AttentionOptions, RaggedBatch
 
 _OP = Op(__name__, "paged_attention")
 
@@ -24,17 +27,19 @@ def paged_attention(
     batch: RaggedBatch,
     *,
     page_offset: ArrayLike = 0,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     causal: bool = True,
     window: int | None = None,
     chunk: int | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    return_lse: bool = False,
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
     backend: Backend | None = None,
     interpret: bool = False,
-) -> Array:
+) -> Any:
     """Attend `q [T, Hq, D]` to each sequence's pages, giving `[T, Hq, Dv]` in `q`'s type.
 
     Padding tokens, and queries that see no key, give zeros. Whatever is not attended to may hold
@@ -45,13 +50,17 @@ def paged_attention(
         pages: the pool, with this step's tokens already written.
         batch: the sequences.
         page_offset: a scalar added to every page id, which selects a layer.
-        scale: multiplies the scores. By default `D ** -0.5`.
+        scale: a positive number that multiplies the scores, by default `D ** -0.5`. It may be
+            traced.
         causal: False lets every query see all of its sequence's keys, as in cross attention.
         window: how many keys a query sees, its own included.
         chunk: a query sees only the keys since the last multiple of this.
         soft_cap: scores become `soft_cap * tanh(scores / soft_cap)`.
         sinks: `[Hq]` logits that join the softmax and have no value.
-        k_scale: a scalar that stored keys are multiplied by; for latent pages, values too.
+        alibi_slopes: `[Hq]`. A score, once capped, loses `slope * (query position - key position)`.
+        return_lse: return `(out, lse)` for `merge_attention`. `lse` is float32 `[T, Hq]`: the
+            natural logarithm of the softmax's denominator, or minus infinity without keys.
+        k_scale: multiplies stored keys, and a latent page's values. A scalar, or `[H]`.
         v_scale: likewise for values.
         backend: runs or raises. By default, the fastest that supports the arguments.
         interpret: run a Pallas back end in its interpreter, on any device.
@@ -62,20 +71,39 @@ def paged_attention(
         raise InvalidArgumentError("Latent pages have one scale, k_scale: leave out v_scale.")
     options = check_options(
         queries,
+        pages.num_kv_heads,
         scale=scale,
         causal=causal,
         window=window,
         chunk=chunk,
         soft_cap=soft_cap,
         sinks=sinks,
+        alibi_slopes=alibi_slopes,
+        return_lse=return_lse,
         k_scale=k_scale,
         v_scale=k_scale if pages.is_latent else v_scale,
     )
     batch = check_batch(batch, len(queries), pages.page_size, options.causal)
     offset = as_indices("page_offset", page_offset, (), low=0, high=pages.num_pages - 1)
     if not len(queries) or not len(batch.rows):
-        return jnp.zeros((*queries.shape[:2], pages.v_head_dim), queries.dtype)
-    return _OP(queries, pages, batch, offset, options, backend=backend, interpret=interpret)
+        return attend_to_nothing(queries, pages.v_head_dim, options)
+    meshes.check_whole("table", batch.table)
+    axis = meshes.heads_axis(pages, queries)
+    heads, whole = PartitionSpec(None, axis), meshes.WHOLE
+    return meshes.on_each_device(
+        functools.partial(_OP, backend=backend, interpret=interpret),
+        (queries, pages, batch, offset, options),
+        (heads, meshes.pool_specs(pages), whole, whole, meshes.by_head(options, axis)),
+        out=heads,
+    )
+
+
+def attend_to_nothing(q: Array, v_head_dim: int, options: AttentionOptions) -> Attended:
+    """The result for queries that see no key."""
+    out = jnp.zeros_like(q, shape=(*q.shape[:2], v_head_dim))
+    if not options.return_lse:
+        return out
+    return out, jnp.full_like(q, -jnp.inf, jnp.float32, shape=q.shape[:2])
 
 
 def check_queries(q: ArrayLike, num_kv_heads: int, head_dim: int) -> Array:
@@ -91,29 +119,43 @@ def check_queries(q: ArrayLike, num_kv_heads: int, head_dim: int) -> Array:
 
 def check_options(
     q: Array,
+    num_kv_heads: int | None = None,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     causal: bool = True,
     window: int | None = None,
     chunk: int | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    return_lse: bool = False,
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
 ) -> AttentionOptions:
     """Validate `paged_attention`'s options and fill in the defaults."""
-    if not causal and (window is not None or chunk is not None):
-        raise InvalidArgumentError("window and chunk need causal attention.")
+    if not causal and any(option is not None for option in (window, chunk, alibi_slopes)):
+        raise InvalidArgumentError("window, chunk and alibi_slopes need causal attention.")
+    k_scale = as_scale("k_scale", k_scale, num_kv_heads)
+    if isinstance(scale, Array | np.ndarray):
+        # Kernels are compiled for their `scale`, but read `k_scale`, which has the same effect.
+        scale, factor = 1.0, as_scale("scale", scale)
+        k_scale = factor if k_scale is None else k_scale * factor
     return AttentionOptions(
         scale=_positive("scale", scale, float) or q.shape[2] ** -0.5,
         causal=bool(causal),
         window=_positive("window", window, int),
         chunk=_positive("chunk", chunk, int),
         soft_cap=_positive("soft_cap", soft_cap, float),
-        sinks=None if sinks is None else as_floats("sinks", sinks, q.shape[1:2]).astype("float32"),
-        k_scale=as_scale("k_scale", k_scale),
-        v_scale=as_scale("v_scale", v_scale),
+        return_lse=bool(return_lse),
+        sinks=_by_query_head("sinks", sinks, q),
+        alibi_slopes=_by_query_head("alibi_slopes", alibi_slopes, q),
+        k_scale=cast(Array | None, k_scale),
+        v_scale=as_scale("v_scale", v_scale, num_kv_heads),
     )
+
+
+def _by_query_head(name: str, value: ArrayLike | None, q: Array) -> Array | None:
+    return None if value is None else as_floats(name, value, q.shape[1:2]).astype("float32")
 
 
 def _positive(name: str, value: Any, kind: type) -> Any:

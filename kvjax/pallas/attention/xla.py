@@ -5,6 +5,7 @@ it can see. Both loops have traced bounds, so work follows the real lengths and 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,20 +13,23 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kvjax.pallas.backends import target_platform
 from kvjax.pallas.pages import KVPages
-from kvjax.pallas.ragged import AttentionOptions, RaggedBatch, find_segments
+from kvjax.pallas.ragged import Attended, AttentionOptions, RaggedBatch, find_segments
+from kvjax.pallas.targets import target_platform
 
 ReadPages = Callable[[Array], tuple[Array, Array]]
 """Gives keys `[n, P, H, D]` and values `[n, P, H, Dv]`, of any float type, for `n` page ids."""
 
 MASKED = -1e30
 """The score of a hidden key. It is finite so that differences of scores are never NaN."""
+_MAX_GATHERED = 1 << 27
+"""Elements of keys and values in a long block of all lanes."""
 
 
 class _Tiling(NamedTuple):
     tile_tokens: int
-    block_pages: int
+    block_pages: tuple[int, ...]
+    """Longer blocks are used while they are filled, and the last size for what remains."""
     lanes: int
     """Tiles that advance together. An accelerator needs many to be busy; a CPU needs one."""
 
@@ -50,26 +54,28 @@ class _Softmax(NamedTuple):
 
 def paged_attention(
     q: Array, pages: KVPages, batch: RaggedBatch, page_offset: Array, options: AttentionOptions
-) -> Array:
+) -> Attended:
     return blockwise_attention(q, lambda ids: pages.read_pages(ids + page_offset), batch, options)
 
 
 def blockwise_attention(
     q: Array, read: ReadPages, batch: RaggedBatch, options: AttentionOptions
-) -> Array:
+) -> Attended:
     """`paged_attention` over whatever `read` decodes from the page ids in `batch.table`."""
     batch = jax.tree.map(jnp.asarray, batch)
     k, v = jax.eval_shape(lambda: read(batch.table[0, :1]))
     _, page_size, num_kv_heads, _ = k.shape
     problem = _Problem(q, read, batch, options, page_size, num_kv_heads, v.shape[3])
-    out = jnp.zeros_like(q, shape=(*q.shape[:2], v.shape[3]))
+    out = [jnp.zeros_like(q, shape=(*q.shape[:2], v.shape[3]))]
+    if options.return_lse:
+        out.append(jnp.full_like(q, -jnp.inf, jnp.float32, shape=q.shape[:2]))
     lens = batch.query_lens
     longest = min(batch.max_query_len, len(q))
     # Decoding sequences get tiles of one token, so that they cost no more in a mixed batch.
     out = problem.attend(out, jnp.where(lens == 1, 1, 0), 1)
     if longest > 1:
         out = problem.attend(out, jnp.where(lens > 1, lens, 0), longest)
-    return out
+    return (out[0], out[1]) if options.return_lse else out[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,24 +88,26 @@ class _Problem:
     num_kv_heads: int
     v_head_dim: int
 
-    def attend(self, out: Array, lens: Array, longest: int) -> Array:
-        """Fill in `out` for the sequences whose entry in `lens` is not zero."""
+    def attend(self, out: list[Array], lens: Array, longest: int) -> list[Array]:
+        """Fill in the output, and any log-sum-exp, of the sequences whose `lens` are not zero."""
         tiling = self._tiling(longest)
         tiles, num_tiles = self._tiles(lens, tiling)
 
-        def attend_lanes(step: Array, out: Array) -> Array:
+        def attend_lanes(step: Array, out: list[Array]) -> list[Array]:
             lanes = jax.tree.map(lambda field: field[step], tiles)
-            result = self._attend_tiles(lanes, tiling).astype(out.dtype)
-            return out.at[lanes.tokens].set(result, mode="drop", unique_indices=True)
+            return [
+                old.at[lanes.tokens].set(new.astype(old.dtype), mode="drop", unique_indices=True)
+                for old, new in zip(out, self._attend_tiles(lanes, tiling), strict=False)
+            ]
 
         return lax.fori_loop(0, -(-num_tiles // tiling.lanes), attend_lanes, out)
 
     def _tiling(self, longest: int) -> _Tiling:
-        group = self.q.shape[1] // self.num_kv_heads
-        if target_platform() == "cpu":
+        group, platform = self.q.shape[1] // self.num_kv_heads, target_platform()
+        if platform == "cpu":
             tile_tokens, block_tokens, lanes = min(longest, max(256 // group, 8), 64), 128, 1
         elif longest == 1:
-            tile_tokens, lanes = 1, min(len(self.batch.rows), 32)
+            tile_tokens, lanes = 1, min(len(self.batch.rows), 64 if platform == "gpu" else 32)
             block_tokens = min(16384 // lanes, 2048)
         else:
             tile_tokens, block_tokens = min(longest, max(4096 // self.q.shape[1], 8), 128), 512
@@ -107,7 +115,13 @@ class _Problem:
         if span := self.options.window or self.options.chunk:
             block_tokens = min(block_tokens, span + tile_tokens + 2 * self.page_size)
         block_pages = min(max(block_tokens // self.page_size, 1), self.batch.table.shape[1])
-        return _Tiling(tile_tokens, block_pages, lanes)
+        # On a GPU every turn of a loop waits for the host, which takes longer than a short block.
+        token_elements = self.num_kv_heads * (self.q.shape[2] + self.v_head_dim)
+        factor = min(_MAX_GATHERED // (lanes * block_pages * self.page_size * token_elements), 4)
+        most_pages = min((span or 2**31) // self.page_size, self.batch.table.shape[1])
+        if platform == "gpu" and longest == 1 and 1 < factor <= most_pages // block_pages:
+            return _Tiling(tile_tokens, (factor * block_pages, block_pages), lanes)
+        return _Tiling(tile_tokens, (block_pages,), lanes)
 
     def _tiles(self, lens: Array, tiling: _Tiling) -> tuple[_Tile, Array]:
         """All tiles as `[steps, lanes, ...]`, the real ones first, and how many are real."""
@@ -117,15 +131,17 @@ class _Problem:
         counts = -(-lens // size)
         sequence, number, real = find_segments(counts, steps * tiling.lanes)
         query_len, kv_len = lens[sequence][:, None], batch.kv_lens[sequence]
-        offsets = number[:, None] * size + jnp.arange(size)
+        offsets = number[:, None] * size + jnp.arange(size)[None]
         used = real[:, None] & (offsets < query_len)
         spare = num_tokens + jnp.arange(used.size).reshape(used.shape)
         tokens = jnp.where(used, batch.query_start_loc[sequence][:, None] + offsets, spare)
         indices = kv_len[:, None] - query_len + jnp.minimum(offsets, query_len - 1)
         first_key = self.options.first_visible(self._positions(tokens, indices)).min(axis=1)
-        end_key = self._end_keys(tokens, indices).max(axis=1) if self.options.causal else kv_len
-        end_key = jnp.minimum(end_key, kv_len)
-        tiles = _Tile(sequence, tokens, indices, first_key * real, end_key * real)
+        end_key = kv_len
+        if self.options.causal:
+            end_key = jnp.minimum(self._ends(tokens, indices).max(axis=1), kv_len)
+        first_key, end_key = jnp.where(real, first_key, 0), jnp.where(real, end_key, 0)
+        tiles = _Tile(sequence, tokens, indices, first_key, end_key)
         if tiling.lanes > 1:
             # Lanes wait for the longest among them, so put like with like.
             order = jnp.argsort(tiles.first_key - tiles.end_key)
@@ -139,37 +155,36 @@ class _Problem:
         by_depth = self.batch.q_positions.at[tokens].get(mode="clip")
         return jnp.where((tokens >= 0) & (tokens < len(self.q)), by_depth, indices)
 
-    def _end_keys(self, tokens: Array, indices: Array) -> Array:
-        """One past the last key that each query sees in causal attention."""
-        if self.batch.span_ends is None:
-            return indices + 1
-        span_ends = self.batch.span_ends.at[tokens].get(mode="fill", fill_value=0)
-        return jnp.maximum(indices + 1, span_ends)
-
-    def _attend_tiles(self, tiles: _Tile, tiling: _Tiling) -> Array:
-        """`[lanes, tile_tokens, Hq, Dv]`."""
+    def _attend_tiles(self, tiles: _Tile, tiling: _Tiling) -> tuple[Array, Array]:
+        """The output `[lanes, tile_tokens, Hq, Dv]`, and the log-sum-exp."""
         q = self.q.at[tiles.tokens].get(mode="clip")
         q = q.reshape(*tiles.tokens.shape, self.num_kv_heads, -1, q.shape[-1]).swapaxes(1, 2)
         first_page = tiles.first_key // self.page_size
         num_pages = -(-tiles.end_key // self.page_size) - first_page
 
-        def add_block(block: Array, state: _Softmax) -> _Softmax:
-            columns = first_page[:, None] + block * tiling.block_pages
-            columns += jnp.arange(tiling.block_pages)
+        def add_block(size: int, done: Array, block: Array, state: _Softmax) -> _Softmax:
+            columns = first_page[:, None] + done + block * size + jnp.arange(size)[None]
             return jax.vmap(self._add_block)(state, q, tiles, columns)
 
         zeros = jnp.zeros_like(q, jnp.float32, shape=q.shape[:-1])
         weighted = jnp.zeros_like(q, jnp.float32, shape=(*zeros.shape, self.v_head_dim))
         state = _Softmax(zeros + MASKED, zeros, weighted)
         if self.options.sinks is not None:
-            sinks = self.options.sinks.reshape(self.num_kv_heads, 1, -1)
+            sinks = self.options.sinks.reshape(1, self.num_kv_heads, 1, -1)
             peak = jnp.maximum(state.peak, sinks)
             state = _Softmax(peak, jnp.exp(sinks - peak), weighted)
-        state = lax.fori_loop(0, -(-num_pages.max() // tiling.block_pages), add_block, state)
+        done, most = jnp.int32(0), num_pages.max()
+        for size in tiling.block_pages:
+            rounding = size - 1 if size == tiling.block_pages[-1] else 0
+            count = (most - done + rounding) // size
+            state = lax.fori_loop(0, count, functools.partial(add_block, size, done), state)
+            done += count * size
         out = state.weighted / jnp.where(state.total == 0, 1, state.total)[..., None]
         if self.options.v_scale is not None:
-            out *= self.options.v_scale
-        return out.swapaxes(1, 2).reshape(*tiles.tokens.shape, -1, self.v_head_dim)
+            out *= self.options.v_scale.reshape(1, -1, 1, 1, 1)
+        lse = state.peak + jnp.log(state.total)
+        shape = (*tiles.tokens.shape, self.q.shape[1])
+        return out.swapaxes(1, 2).reshape(*shape, -1), lse.swapaxes(1, 2).reshape(shape)
 
     def _add_block(self, state: _Softmax, q: Array, tile: _Tile, columns: Array) -> _Softmax:
         options = self.options
@@ -181,10 +196,18 @@ class _Problem:
         stored = (keys >= tile.first_key) & (keys < tile.end_key)
         v = jnp.where(stored[:, None, None], v.astype(dtype), 0)
         scores = _product("htgd,nhd->htgn", q.astype(dtype), k.astype(dtype))
-        scores *= options.scale if options.k_scale is None else options.scale * options.k_scale
+        k_scale = 1 if options.k_scale is None else options.k_scale.reshape(-1, 1, 1, 1)
+        scores *= options.scale * k_scale
         if options.soft_cap is not None:
             scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
-        visible = (stored & self._visible(tile, keys))[:, None, :]
+        if options.alibi_slopes is not None:
+            positions = self._positions(tile.tokens, tile.indices)
+            distances = (positions[:, None] - self._key_positions(tile, keys)[None]).astype(
+                "float32"
+            )
+            slopes = options.alibi_slopes.reshape(self.num_kv_heads, 1, -1, 1)
+            scores -= slopes * distances[None, :, None]
+        visible = (stored[None] & self._visible(tile, keys))[None, :, None]
         scores = jnp.where(visible, scores, MASKED)
         peak = jnp.maximum(state.peak, scores.max(axis=-1))
         weights = jnp.where(visible, jnp.exp(scores - peak[..., None]), 0)
@@ -201,24 +224,32 @@ class _Problem:
         batch = self.batch
         if not self.options.causal:
             return jnp.ones((len(tile.tokens), len(keys)), bool)
-        visible = keys < self._end_keys(tile.tokens, tile.indices)[:, None]
-        key_positions = keys
+        visible = keys[None] < self._ends(tile.tokens, tile.indices)[:, None]
         if batch.tree_mask is not None:
-            from_end = keys - batch.kv_lens[tile.sequence]
-            key_tokens = batch.query_start_loc[tile.sequence + 1] + from_end
-            is_new = key_tokens >= batch.query_start_loc[tile.sequence]
-            key_positions = self._positions(jnp.where(is_new, key_tokens, -1), keys)
-            columns = from_end + batch.tree_mask.shape[1]
+            columns = (keys - batch.kv_lens[tile.sequence] + batch.tree_mask.shape[1])[None]
             allowed = batch.tree_mask.at[tile.tokens[:, None], columns].get(mode="clip")
             visible &= allowed | (columns < 0)
         first = self.options.first_visible(self._positions(tile.tokens, tile.indices))
-        return visible & (key_positions >= first[:, None])
+        return visible & (self._key_positions(tile, keys)[None] >= first[:, None])
+
+    def _ends(self, tokens: Array, indices: Array) -> Array:
+        """One past the last key that each causal query sees."""
+        if self.batch.span_ends is None:
+            return indices + 1
+        span_ends = self.batch.span_ends.at[tokens].get(mode="fill", fill_value=0)
+        return jnp.maximum(indices + 1, span_ends)
+
+    def _key_positions(self, tile: _Tile, keys: Array) -> Array:
+        """In a tree of drafts, a key's position is its depth."""
+        starts, kv_len = self.batch.query_start_loc, self.batch.kv_lens[tile.sequence]
+        tokens = starts[tile.sequence + 1] + keys - kv_len
+        return self._positions(jnp.where(tokens >= starts[tile.sequence], tokens, -1), keys)
 
 
 def _product_type(q: Array, k: Array) -> jnp.dtype:
     if target_platform() == "cpu":
         return jnp.dtype(jnp.float32)
-    return q.dtype if k.dtype.itemsize == 1 else jnp.promote_types(q.dtype, k.dtype)
+    return q.dtype if k.dtype.itemsize == 1 or k.dtype == q.dtype else jnp.dtype(jnp.float32)
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:

@@ -1,5 +1,6 @@
 """Write runs of entries into rows of the request table."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.pallas import meshes
 from kvjax.pallas.backends import Backend, Op
 from kvjax.pallas.checks import as_indices, as_table
 from kvjax.pallas.padding import pad_axis
@@ -58,12 +60,14 @@ def write_cache_indices(
         _check_runs(len(values), rows, starts, ends, counts)
     runs = [(values, rows, starts, counts)]
     if prefix_tensors is not None and len(rows):
-        prefix_counts = starts * (counts > 0)
+        prefix_counts = starts * (counts > 0).astype(np.int32)
         prefixes = _pad_prefixes(prefix_tensors, prefix_counts)
         runs.append((prefixes, rows, starts * 0, prefix_counts))
+    meshes.check_whole("req_to_token", table)
+    write = functools.partial(_OP, backend=backend, interpret=interpret)
     for run in runs:
         if run[0].size and len(rows):
-            table = _OP(table, *run, backend=backend, interpret=interpret)
+            table = meshes.on_each_device(write, (table, *run), meshes.WHOLE, meshes.WHOLE)
     return jnp.asarray(table)
 
 

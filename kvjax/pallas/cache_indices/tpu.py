@@ -13,7 +13,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from kvjax.pallas.padding import LANES, SUBLANES, round_up
 from kvjax.pallas.ragged import find_segments
-from kvjax.pallas.tpu_common import TILE, beyond_smem, tpu_call
+from kvjax.pallas.tpu_common import TILE, beyond_smem, output_like, tpu_call
 
 
 class _Pieces(NamedTuple):
@@ -50,8 +50,7 @@ def write_cache_indices(
     table = tpu_call(
         _kernel,
         name="write_cache_indices",
-        like=table,
-        out_shape=table.shape,
+        out_type=output_like(table, table.shape),
         interpret=interpret,
         aliased_input=len(pieces) + 2,
         num_scalar_prefetch=1,

@@ -1,9 +1,13 @@
 """Store new tokens' keys and values in their slots."""
 
+import functools
+
 import numpy as np
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.pallas import meshes
 from kvjax.pallas.backends import Backend, Op
 from kvjax.pallas.checks import as_floats, as_indices, as_scale
 from kvjax.pallas.pages import KVPages, check_pages
@@ -29,7 +33,7 @@ def write_kv(
         slots: `[T]` distinct values of `page * page_size + offset`. Negative ones are padding.
         k: `[T, H, D]`. For latent pages, the whole rows `[T, 1, D]`.
         v: `[T, H, Dv]`. None for latent pages.
-        k_scale: a scalar that keys are divided by first. fp8 saturates.
+        k_scale: what keys are divided by first: a scalar, or `[H]`. fp8 saturates.
         v_scale: likewise for values.
         backend: runs or raises. By default, the fastest that supports the arguments.
         interpret: run a Pallas back end in its interpreter, on any device.
@@ -47,7 +51,14 @@ def write_kv(
         raise InvalidArgumentError("These pages store keys and values apart: pass v too.")
     else:
         v = as_floats("v", v, (*heads, pages.v_head_dim))
-    scales = as_scale("k_scale", k_scale), as_scale("v_scale", v_scale)
+    scales = as_scale("k_scale", k_scale, heads[1]), as_scale("v_scale", v_scale, heads[1])
     if not len(indices):
         return pages
-    return _OP(pages, indices, k, v, *scales, backend=backend, interpret=interpret)
+    axis, pool = meshes.heads_axis(pages), meshes.pool_specs(pages)
+    new = PartitionSpec(None, axis)
+    return meshes.on_each_device(
+        functools.partial(_OP, backend=backend, interpret=interpret),
+        (pages, indices, k, v, *scales),
+        (pool, meshes.WHOLE, new, new, *meshes.by_head(scales, axis)),
+        out=pool,
+    )

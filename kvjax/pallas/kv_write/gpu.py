@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas import targets
 from kvjax.pallas.pages import KVPages
 
 _VECTORS = 2 * ops.THREADS
@@ -23,11 +24,8 @@ def unsupported(
 ) -> str | None:
     if reason := ops.unsupported_pages(pages):
         return reason
-    for part, scale in [(k, k_scale)] if v is None else [(k, k_scale), (v, v_scale)]:
-        if part.dtype.itemsize == 1 and (part.dtype != pages.dtype or scale is not None):
-            return "fp8 keys and values can only be stored as they are"
-        if math.prod(part.shape[1:]) * min(part.dtype.itemsize, pages.dtype.itemsize) % 4:
-            return "a token's keys and values must each fill whole 32-bit words"
+    if any(_row_size(pages, buffer) * pages.dtype.itemsize % 4 for buffer in pages.buffers):
+        return "a token's keys and values must each fill whole 32-bit words"
     return ops.unsupported_types(pages, slots, k, v, k_scale, v_scale)
 
 
@@ -41,19 +39,39 @@ def write_kv(
     *,
     interpret: bool,
 ) -> KVPages:
-    parts = [part.reshape(len(slots), -1) for part in (k, v) if part is not None]
+    parts = [part for part in (k, v) if part is not None]
+    if not _encodes_itself(pages, parts, (k_scale, v_scale)):
+        parts, k_scale, v_scale = list(pages.encode(k, v, k_scale, v_scale)), None, None
+    parts = [part.reshape(len(slots), -1) for part in parts]
     scales = [None if scale is None else scale.reshape(1) for scale in (k_scale, v_scale)]
     vectors = max(part.size // _vector_size(part, pages.dtype) for part in parts)
     written = ops.launch(
         _kernel,
         (slots, parts, scales[: len(parts)]),
-        updated=[buffer.reshape(-1, math.prod(buffer.shape[2:])) for buffer in pages.buffers],
+        updated=[buffer.reshape(-1, _row_size(pages, buffer)) for buffer in pages.buffers],
         name="write_kv",
         grid={"block": -(-vectors // _VECTORS)},
         interpret=interpret,
     )
     return pages.with_buffers(
         *(new.reshape(old.shape) for new, old in zip(written, pages.buffers, strict=True))
+    )
+
+
+def _row_size(pages: KVPages, buffer: Array) -> int:
+    """Of one token in `buffer`."""
+    return math.prod(buffer.shape[1:]) // pages.page_size
+
+
+def _encodes_itself(pages: KVPages, parts: list[Array], scales: tuple[Array | None, ...]) -> bool:
+    """Whether the kernel converts the numbers. If not, XLA does, and the kernel moves them."""
+    # Cards before Ada have no instruction that rounds to fp8.
+    can_round = pages.dtype.itemsize > 1 or targets.card().capability >= (8, 9)
+    return (
+        can_round
+        and pages.layout in ("split", "latent")
+        and all(part.dtype.itemsize > 1 and part.size // len(part) % 2 == 0 for part in parts)
+        and all(scale is None or scale.size == 1 for scale in scales)
     )
 
 

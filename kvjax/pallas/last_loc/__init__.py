@@ -1,9 +1,12 @@
 """Look up the last entry of each sequence's prefix."""
 
+import functools
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from kvjax.pallas import meshes
 from kvjax.pallas.backends import Backend, Op
 from kvjax.pallas.checks import as_indices, as_table
 
@@ -32,4 +35,6 @@ def get_last_loc(
     lens = as_indices("prefix_lens", prefix_lens, rows.shape, low=0, high=table.shape[1])
     if not len(rows):
         return jnp.zeros(0, jnp.int32)
-    return _OP(table, rows, lens, backend=backend, interpret=interpret)
+    meshes.check_whole("req_to_token", table)
+    look_up = functools.partial(_OP, backend=backend, interpret=interpret)
+    return meshes.on_each_device(look_up, (table, rows, lens), meshes.WHOLE, meshes.WHOLE)

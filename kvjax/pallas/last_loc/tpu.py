@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kvjax.pallas.padding import LANES, SUBLANES, pad_axis
-from kvjax.pallas.tpu_common import IN_SMEM, TILE, beyond_smem, tpu_call
+from kvjax.pallas.tpu_common import IN_SMEM, TILE, beyond_smem, output_like, tpu_call
 
 _TILES_PER_STEP = 8
 
@@ -34,8 +34,7 @@ def get_last_loc(table: Array, rows: Array, lens: Array, *, interpret: bool) -> 
     entries = tpu_call(
         _kernel,
         name="get_last_loc",
-        like=table,
-        out_shape=(size,),
+        out_type=output_like(table, (size,)),
         interpret=interpret,
         num_scalar_prefetch=2,
         grid=(steps,),

@@ -1,63 +1,45 @@
-"""The rule that gives the GPU attention kernel its shape."""
+"""The rule that gives Hopper's attention kernel its shape."""
 
 import dataclasses
 import math
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
+from kvjax.pallas import targets
+from kvjax.pallas.attention.mosaic.config import (
+    Config,
+    find_sources,
+    product_type,
+    uses_shared_prefix,
+)
+from kvjax.pallas.attention.sm90.sync import TILE_ROWS
 from kvjax.pallas.gpu_ops import WARPS
-from kvjax.pallas.gpu_sync import TILE_ROWS
 from kvjax.pallas.padding import round_up
 from kvjax.pallas.pages import KVPages
 from kvjax.pallas.ragged import AttentionOptions, RaggedBatch
 
 ROWS = 64
-"""Queries that one warpgroup multiplies at a time, a query being one head of one token."""
+"""Queries that one warpgroup multiplies at a time."""
 MAX_COLUMNS = 256
 """Output columns that fit in one warpgroup's registers."""
-_SHARED_MEMORY_BYTES = 224 * 1024
+_SHARED_MEMORY_BYTES = 225 * 1024
 _BYTES_IN_FLIGHT = 128 * 1024
 """For each multiprocessor. More than this measured slower."""
 _MAX_STAGES = 8
 _TILE_COLUMNS = 64
-_DEFAULT_MULTIPROCESSORS = 132
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
-    """A thread block attends a *tile* of one KV head's queries to a *block* of keys at a time."""
-
-    num_heads: int
-    pack: int
-    """KV heads that pass for one wide head. A query is zero in the columns of the others."""
-    group: int
-    """Query heads for each such head."""
-    tile_heads: int
-    """How many of a group's heads a tile has: all, unless they outnumber its rows."""
-    tile_tokens: int
+class HopperConfig(Config):
     row_groups: int
     """Warpgroups that divide a tile's rows between them..."""
     column_groups: int
-    """...or its output's columns."""
+    """...or its output's columns. The first of these computes the weights for both."""
     key_width: int
     value_width: int
     """Of such a head in shared memory, where zeros pad it to a multiple of 64."""
-    block: int
     by_row: bool
     """Whether threads copy keys one by one, since pages or heads do not suit the TMA's tiles."""
-    page_size: int
-    stages: int
-    """Blocks that are loaded ahead."""
-    workers: int
-    """Thread blocks that divide the batch between them, for each slice of the heads."""
-    latent: bool
-    quantized: bool
-    shares_prefix: bool
-    dtype: np.dtype
-    """What the tensor cores multiply."""
     overlaps: bool
     """Whether one block's softmax runs beside the product of the block before."""
 
@@ -65,26 +47,13 @@ class Config:
     def consumers(self) -> int:
         return self.row_groups * self.column_groups
 
-    @property
-    def group_slices(self) -> int:
-        return -(-self.group // self.tile_heads)
-
-    @property
-    def head_slices(self) -> int:
-        return self.num_heads // self.group * self.group_slices
-
-    @property
-    def piece(self) -> int:
-        """Tokens in one copy: it lies within a page, and each warp has as many to make."""
-        return 1 if self.by_row else math.gcd(self.page_size, self.block // WARPS)
-
 
 def choose_config(
     q: Array, pages: KVPages, batch: RaggedBatch, options: AttentionOptions
-) -> Config:
+) -> HopperConfig:
     num_tokens, num_heads, _ = q.shape
     quantized = pages.dtype.itemsize == 1
-    shares_prefix = _shares_prefix(num_tokens, batch, options)
+    shares_prefix = uses_shared_prefix(num_tokens, batch, options)
     longest = min(batch.max_query_len, num_tokens)
     pack = _choose_pack(q, pages, longest, shares_prefix)
     dims, kv_heads = (pages.head_dim, pages.v_head_dim), pages.num_kv_heads // pack
@@ -99,27 +68,33 @@ def choose_config(
     block = 128 if token_width <= 320 and max(key_width, value_width) <= 192 else 64
     block_bytes = block * token_width * pages.dtype.itemsize
     room = _SHARED_MEMORY_BYTES - row_groups * ROWS * key_width * 2 - quantized * 2 * block_bytes
+    column_groups = -(-pages.v_head_dim // MAX_COLUMNS)
+    if column_groups > 1:
+        room -= ROWS * block * 2 + 1024  # The weights that one passes on, and numbers by row.
     in_flight = _BYTES_IN_FLIGHT // row_groups
-    return Config(
+    by_row = pages.page_size % TILE_ROWS != 0 or _is_padded(pages)
+    return HopperConfig(
         num_heads=num_heads,
         pack=pack,
         group=group,
         tile_heads=tile_heads,
         tile_tokens=min(ROWS * row_groups // tile_heads, longest),
         row_groups=row_groups,
-        column_groups=-(-pages.v_head_dim // MAX_COLUMNS),
+        column_groups=column_groups,
         key_width=key_width,
         value_width=value_width,
         block=block,
-        by_row=pages.page_size % TILE_ROWS != 0 or _is_padded(pages),
+        # A copy lies within a page, and each warp has as many to make.
+        piece=1 if by_row else math.gcd(pages.page_size, block // WARPS),
+        by_row=by_row,
         page_size=pages.page_size,
         stages=min(room // block_bytes, max(in_flight // block_bytes, 2), _MAX_STAGES),
-        workers=max(_multiprocessors() // (kv_heads * group_slices), 1),
-        latent=pages.is_latent,
+        workers=max(targets.card().multiprocessors // (kv_heads * group_slices), 1),
+        sources=find_sources(pages, pack),
         quantized=quantized,
         shares_prefix=shares_prefix,
-        # The card widens fp8 to float16 in one instruction, and to bfloat16 in several.
-        dtype=np.dtype(jnp.float16 if quantized else q.dtype),
+        rereads_keys=batch.max_query_len > ROWS * row_groups // tile_heads,
+        dtype=product_type(q, pages),
         # It holds two blocks at once, which stalls a single widened stage or MLA's two stages.
         overlaps=not quantized and not pages.is_latent and (row_groups > 1 or token_width <= 256),
     )
@@ -131,7 +106,7 @@ def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) ->
     Their keys are then read in longer runs, and a softmax serves more bytes. But there are more
     workers to each head, and so more parts to merge, which a small batch feels.
     """
-    if _is_padded(pages):
+    if _is_padded(pages) or pages.layout == "packed":
         return 1
     is_small = len(q) * pages.num_kv_heads < 64
     width = MAX_COLUMNS // 2 if is_small or shares_prefix else MAX_COLUMNS
@@ -143,14 +118,3 @@ def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) ->
 
 def _is_padded(pages: KVPages) -> bool:
     return bool(pages.head_dim % _TILE_COLUMNS or pages.v_head_dim % _TILE_COLUMNS)
-
-
-def _shares_prefix(num_tokens: int, batch: RaggedBatch, options: AttentionOptions) -> bool:
-    """Whether to use the batch's hint: in decode, when all queries see all of the prefix."""
-    masks = (options.window, options.chunk, batch.tree_mask)
-    decodes = batch.max_query_len == 1 and num_tokens > 1
-    return batch.shared_len is not None and decodes and all(mask is None for mask in masks)
-
-
-def _multiprocessors() -> int:
-    return getattr(jax.local_devices()[0], "core_count", None) or _DEFAULT_MULTIPROCESSORS

@@ -1,9 +1,9 @@
-"""The GPU attention kernel's outline, and the warpgroup that feeds it.
+"""The Hopper kernel's outline, and the warpgroup that feeds it.
 
 A thread block is a pipeline of warpgroups, which all walk the same list of parts:
 
     a loader has pages copied into shared memory, several blocks ahead, and widens fp8 to 16 bits;
-    one or two consumers, in `gpu_consumer.py`, multiply and write the results.
+    one or two consumers, in `consumer.py`, multiply and write the results.
 """
 
 import functools
@@ -15,10 +15,11 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kvjax.pallas import gpu_ops as ops
-from kvjax.pallas import gpu_sync as sync
-from kvjax.pallas.attention.gpu_config import ROWS, Config
-from kvjax.pallas.attention.gpu_consumer import Consumer, Inputs, Outputs
-from kvjax.pallas.attention.gpu_schedule import Part, Tile, for_each_part, locate_heads
+from kvjax.pallas.attention.mosaic.schedule import Part, Tile, for_each_part, locate_heads
+from kvjax.pallas.attention.mosaic.softmax import Inputs, Outputs
+from kvjax.pallas.attention.sm90 import sync
+from kvjax.pallas.attention.sm90.config import ROWS, HopperConfig
+from kvjax.pallas.attention.sm90.consumer import Consumer
 from kvjax.pallas.ragged import AttentionOptions
 
 _MAX_BOX = 256
@@ -31,33 +32,36 @@ class Scratch(NamedTuple):
     loaded: list[ops.Ref]
     widened: list[ops.Ref]
     queries: ops.Ref
+    weights: ops.Ref | None
+    """With `by_row`, what the first of two column groups passes to the second."""
+    by_row: ops.Ref | None
     barriers: ops.Ref
 
 
-def scratch_types(config: Config, pool_type: Any) -> Scratch:
+def scratch_types(config: HopperConfig, pool_type: Any) -> Scratch:
     widths = [config.key_width] if config.latent else [config.key_width, config.value_width]
 
     def buffers(stages: int, dtype: Any) -> list[Any]:
         return [sync.tiled_buffer((stages, config.block, width), dtype) for width in widths]
 
+    passes = config.column_groups > 1
     return Scratch(
         loaded=buffers(config.stages, pool_type),
         widened=buffers(1, config.dtype) if config.quantized else [],
         queries=sync.tiled_buffer((config.row_groups, ROWS, widths[0]), config.dtype),
-        barriers=sync.barrier_buffer(len(widths) * (config.stages + 1)),
+        weights=sync.tiled_buffer((1, ROWS, config.block), config.dtype) if passes else None,
+        by_row=sync.row_buffer(3, ROWS) if passes else None,
+        barriers=sync.barrier_buffer(len(widths) * (config.stages + 1) + passes),
     )
 
 
 def kernel(
-    config: Config,
+    config: HopperConfig,
     options: AttentionOptions,
     inputs: Inputs,
-    out: ops.Ref,
-    partial: ops.Ref,
-    log_total: ops.Ref,
+    outputs: Outputs,
     scratch: Scratch,
 ) -> None:
-    """Of `options`, only the static fields count: its arrays come through `inputs`."""
     queues: list[sync.Queue] = []
     for buffer in (*scratch.loaded, *scratch.widened):
         is_loaded = len(queues) < len(scratch.loaded)
@@ -67,9 +71,13 @@ def kernel(
         queues.append(sync.Queue(buffer, scratch.barriers, first_stage, readers, by_row))
         queues[-1].initialize()
     loaded, ready = queues[: len(scratch.loaded)], queues[-len(scratch.loaded) :]
+    weights = None
+    if scratch.weights is not None:
+        first_stage = sum(queue.buffer.shape[0] for queue in queues)
+        weights = sync.Queue(scratch.weights, scratch.barriers, first_stage, readers=1)
+        weights.initialize()
     sync.sync_block()
 
-    outputs = Outputs(out, partial, log_total)
     is_consumer = lax.axis_index("warpgroup") < config.consumers
     loader_is_busy = config.quantized or config.by_row
     loader_registers, consumer_registers = (56, 224) if loader_is_busy else (40, 232)
@@ -79,7 +87,8 @@ def kernel(
         # With one consumer, every thread can have as many registers as it can name.
         if config.consumers > 1:
             plgpu.set_max_registers(consumer_registers, action="increase")
-        Consumer(config, options, inputs, outputs, ready[0], ready[-1], scratch.queries).run()
+        shared = ready[0], ready[-1], scratch.queries, weights, scratch.by_row
+        Consumer(config, options, inputs, outputs, *shared).run()
 
     @pl.when(~is_consumer)
     def _load() -> None:
@@ -89,7 +98,7 @@ def kernel(
 
 
 class _Loader(NamedTuple):
-    config: Config
+    config: HopperConfig
     inputs: Inputs
     loaded: list[sync.Queue]
     ready: list[sync.Queue]
@@ -135,12 +144,12 @@ class _Loader(NamedTuple):
         ]
         kv_head, _ = locate_heads(config)
         read_once = (part.tile.num_tokens == 1) & (config.group_slices == 1)
-        for queue, pool in zip(self.loaded, inputs.pools, strict=True):
-            width = pool.shape[1] // (config.num_heads // config.group)
+        for queue, source in zip(self.loaded, config.sources, strict=True):
+            pool, column = inputs.pools[source.pool], source.offset + kv_head * source.stride
             if queue.by_row:
-                queue.fetch_rows(count, pool, rows[0], kv_head * width, width)
+                queue.fetch_rows(count, pool, rows[0], column, source.width)
             else:
-                queue.fetch(count, pool, rows, kv_head * width, read_once)
+                queue.fetch(count, pool, rows, column, read_once)
 
     def _find_pages(self, tile: Tile, first_key: Array) -> list[tuple[Array, Array]]:
         """(key, page id) for each of this warp's pieces, or one pair of arrays for all keys."""

@@ -17,7 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith, llvm, nvvm
 
 from kvjax.pallas import gpu_ops as ops
-from kvjax.pallas.gpu_ops import SCALAR, THREADS, WARPS, Ref, int_type, ptx
+from kvjax.pallas.gpu_ops import SCALAR, WARPS, Ref, int_type, ptx
 
 TILE_ROWS = 8
 """Shared-memory matrices are tiled by this many rows, so copies move multiples of it."""
@@ -43,6 +43,11 @@ _COPY_PIECE = """{
 def tiled_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
     """Shared memory in the swizzled tiles that the tensor cores read."""
     return plgpu.SMEM(shape, dtype, transforms=_transforms(shape[-1], dtype))
+
+
+def row_buffer(count: int, rows: int) -> Any:
+    """Shared memory for `count` numbers for each row of a matrix."""
+    return plgpu.SMEM((count, rows), jnp.float32)
 
 
 def barrier_buffer(num_stages: int) -> Any:
@@ -239,29 +244,16 @@ def warp_index() -> Array:
 
 def fence_stores() -> None:
     """Make this thread's stores to shared memory visible to the tensor cores and the TMA."""
-    _emit("fence.proxy.async.shared::cta;")
+    ops.emit("fence.proxy.async.shared::cta;")
 
 
 def sync_block() -> None:
     """Wait for all warpgroups. Barriers initialized before this may be used after it."""
-    _emit("fence.mbarrier_init.release.cluster; bar.sync 0;")
+    ops.emit("fence.mbarrier_init.release.cluster; bar.sync 0;")
 
 
 def sync_warpgroup() -> None:
     plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
-
-
-def sync_consumers() -> None:
-    """Wait for the other one of two warpgroups. Mosaic's own barriers have lower numbers."""
-    _emit(f"bar.sync 8, {2 * THREADS};")
-
-
-def _emit(code: str) -> None:
-    @plgpu.inline_mgpu()
-    def emit(_: Any) -> None:
-        ptx(code)
-
-    emit()
 
 
 def _transforms(width: int, dtype: Any) -> tuple[Any, Any]:

@@ -1,13 +1,12 @@
 """The TPU attention kernel: an online softmax over blocks of pages, one job per grid step.
 
-The blocks of all jobs form one stream through a pipeline of three stages. While a block is
+The blocks of a core's jobs form one stream through a pipeline of three stages. While a block is
 computed, the next one's pages are in flight, and so are the page ids of the one after. Only 128
 ids are in SMEM at a time, so the table can be of any size.
 
 Refs are never reshaped or bitcast, which the interpreter could not follow.
 """
 
-import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -18,13 +17,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from kvjax.pallas.attention.xla import MASKED
-from kvjax.pallas.padding import LANES, pad_axis, round_up
+from kvjax.pallas.padding import LANES, round_up
 from kvjax.pallas.pages import KVPages
 from kvjax.pallas.ragged import AttentionOptions
-from kvjax.pallas.tpu_common import IN_HBM, IN_SMEM, tpu_call
-
-_VMEM_BYTES = 48 << 20
-"""v7x, which has the least VMEM since v5, has 64 MiB."""
+from kvjax.pallas.tpu_common import IN_HBM, IN_SMEM, output_like, tpu_call
 
 
 class Tiling(NamedTuple):
@@ -34,6 +30,7 @@ class Tiling(NamedTuple):
     """A power of two up to 128, so that a block's page ids lie in one piece of the table."""
     group: int
     """Query heads for each KV head."""
+    vmem_bytes: int
 
 
 class Jobs(NamedTuple):
@@ -58,17 +55,30 @@ class _Cursor(NamedTuple):
     block: Any
 
 
+class ByRow(NamedTuple):
+    """Options that have a number for each row of a tile."""
+
+    sinks: Any
+    """[H, rows, 1], as are `slopes`."""
+    slopes: Any
+    span_ends: Any
+    """[tiles, rows, 1]"""
+
+
 class _Refs(NamedTuple):
     jobs: Jobs
-    counts: Any
-    """[2]: the number of jobs, and the page offset."""
+    bounds: Any
+    """[cores + 1]: each core's first job, and then the number of jobs."""
+    page_offset: Any
+    """[1]"""
     scales: Any
-    """[2]: of the scores, and of the output."""
-    sinks: Any
+    """[2 * H]: of each head's scores, and then of each head's output."""
+    by_row: ByRow
     q: Any
     table: Any
     pool: Any
-    out: Any
+    outputs: Any
+    """The result, and with `return_lse` the log-sum-exp."""
     slot: Any
     """[1]: which half of the double buffers the next job's first block is in."""
     page_ids: Any
@@ -86,34 +96,57 @@ def attend_tiles(
     table: Array,
     page_offset: Array,
     jobs: Jobs,
-    num_jobs: Array,
+    bounds: Array,
+    by_row: ByRow,
     options: AttentionOptions,
     tiling: Tiling,
     interpret: bool,
-) -> Array:
-    """Attend `q [tiles, H, rows, W]`. Rows that belong to no job are left undefined."""
+) -> list[Array]:
+    """Attend `q [tiles, H, rows, W]`. Rows that belong to no job are left undefined.
+
+    Core `c` runs the jobs from `bounds[c]` to `bounds[c + 1]`, and no two cores share a tile.
+    """
     (pool,) = pages.buffers
-    _, heads, rows, width = q.shape
+    (num_tiles, heads, rows, width), cores = q.shape, len(bounds) - 1
     out_width = round_up(pages.v_head_dim, LANES)
-    k_scale, v_scale = (1.0 if x is None else x for x in (options.k_scale, options.v_scale))
-    sinks = jnp.full(heads * tiling.group, -jnp.inf) if options.sinks is None else options.sinks
-    sinks = pad_axis(jnp.repeat(sinks.reshape(heads, -1, 1), tiling.tile_tokens, axis=1), 1, rows)
-    static = dataclasses.replace(options, sinks=None, k_scale=None, v_scale=None)
+    k_scale, v_scale = (
+        jnp.full(heads, 1.0 if scale is None else scale, jnp.float32)
+        for scale in (options.k_scale, options.v_scale)
+    )
+    static = options.without_arrays()
 
-    def tile_spec(columns: int) -> pl.BlockSpec:
-        return pl.BlockSpec((None, heads, rows, columns), lambda i, at, _: (at.tile[i], 0, 0, 0))
+    def tile_of(core: Array, step: Array, jobs: Jobs, bounds: Any) -> Array:
+        """A core that has run its last job stays at that job's tile."""
+        return jobs.tile[jnp.minimum(bounds[core] + step, bounds[core + 1] - 1)]
 
+    def output_tile(core: Array, step: Array, jobs: Jobs, bounds: Any) -> Array:
+        """A core without jobs still writes a tile back, so it has a spare one."""
+        has_jobs = bounds[core] < bounds[core + 1]
+        return jnp.where(has_jobs, tile_of(core, step, jobs, bounds), num_tiles - 1 + core)
+
+    def tile_spec(find: Any, *shape: int) -> pl.BlockSpec:
+        return pl.BlockSpec((None, *shape), lambda *at: (find(*at), *[0] * len(shape)))
+
+    whole = pl.BlockSpec(memory_space=pltpu.VMEM)
+    row_specs = ByRow(
+        sinks=whole,
+        slopes=None if by_row.slopes is None else whole,
+        span_ends=None if by_row.span_ends is None else tile_spec(tile_of, rows, 1),
+    )
+    outputs = [(out_width, q.dtype), (1, jnp.float32)][: 1 + options.return_lse]
+    shape = (num_tiles + cores - 1, heads, rows)
+    q_spec = tile_spec(tile_of, heads, rows, width)
     return tpu_call(
         lambda *refs: _Kernel(_Refs(*refs), pages.with_buffers(), static, tiling).run(),
         name="paged_attention",
-        like=q,
-        out_shape=(*q.shape[:3], out_width),
+        # One output that is a list, so that the kernel receives it as one argument.
+        out_type=[[output_like(q, (*shape, columns), dtype) for columns, dtype in outputs]],
         interpret=interpret,
-        vmem_limit_bytes=_VMEM_BYTES,
+        vmem_limit_bytes=tiling.vmem_bytes,
         num_scalar_prefetch=2,
-        grid=(num_jobs,),
-        in_specs=[IN_SMEM, pl.BlockSpec(memory_space=pltpu.VMEM), tile_spec(width), IN_HBM, IN_HBM],
-        out_specs=tile_spec(out_width),
+        grid=(cores, jnp.diff(bounds).max()),
+        in_specs=[IN_SMEM, IN_SMEM, row_specs, q_spec, IN_HBM, IN_HBM],
+        out_specs=[[tile_spec(output_tile, heads, rows, columns) for columns, _ in outputs]],
         scratch_shapes=[
             pltpu.SMEM((1,), jnp.int32),
             pltpu.SMEM((2, 1, LANES), jnp.int32),
@@ -126,13 +159,14 @@ def attend_tiles(
         ],
     )(
         jobs,
-        jnp.stack([num_jobs, page_offset]),
-        jnp.array([options.scale * k_scale, v_scale], jnp.float32),
-        sinks,
+        bounds,
+        page_offset.reshape(1),
+        jnp.concatenate([options.scale * k_scale, v_scale]),
+        by_row,
         q,
         table,
         pool,
-    )
+    )[0]
 
 
 class _Kernel:
@@ -141,13 +175,19 @@ class _Kernel:
     ) -> None:
         self.refs, self.pages, self.options, self.tiling = refs, pages, options, tiling
         self.block_tokens = tiling.block_pages * pages.page_size
-        self.num_jobs, self.page_offset = refs.counts[0], refs.counts[1]
+        core = pl.program_id(0)
+        self.first_job, self.end_job = refs.bounds[core], refs.bounds[core + 1]
+        self.page_offset = refs.page_offset[0]
 
     def run(self) -> None:
-        refs, job = self.refs, pl.program_id(0)
+        job = self.first_job + pl.program_id(1)
+        pl.when(job < self.end_job)(lambda: self._run_job(job))
+
+    def _run_job(self, job: Array) -> None:
+        refs = self.refs
         first, end = self._block_range(job)
 
-        @pl.when(job == 0)
+        @pl.when(job == self.first_job)
         def _() -> None:
             refs.slot[0] = 0
             self._id_copy(_Cursor(job, first), 0).start()
@@ -160,7 +200,7 @@ class _Kernel:
             self._add_block(cursor, slot)
             return 1 - slot
 
-        sinks = refs.sinks[...]
+        sinks = refs.by_row.sinks[...]
         peak = jnp.maximum(sinks, MASKED)
         refs.peak[...], refs.total[...] = peak, jnp.exp(sinks - peak)
         refs.weighted[...] = jnp.zeros(refs.weighted.shape, jnp.float32)
@@ -175,7 +215,7 @@ class _Kernel:
         )
 
     def _after(self, cursor: _Cursor) -> _Cursor:
-        last = self.num_jobs - 1
+        last = self.end_job - 1
         more = cursor.block + 1 < self._block_range(jnp.minimum(cursor.job, last))[1]
         next_first = self._block_range(jnp.minimum(cursor.job + 1, last))[0]
         return _Cursor(
@@ -186,11 +226,11 @@ class _Kernel:
     def _prefetch(self, cursor: _Cursor, slot: Any) -> None:
         """Start fetching the cursor's pages, and the ids of the block after it."""
 
-        @pl.when(cursor.job < self.num_jobs)
+        @pl.when(cursor.job < self.end_job)
         def _() -> None:
             self._id_copy(cursor, slot).wait()
             ahead = self._after(cursor)
-            pl.when(ahead.job < self.num_jobs)(lambda: self._id_copy(ahead, 1 - slot).start())
+            pl.when(ahead.job < self.end_job)(lambda: self._id_copy(ahead, 1 - slot).start())
             self._copy_pages(cursor, slot, wait=False)
 
     def _id_copy(self, cursor: _Cursor, slot: Any) -> Any:
@@ -245,11 +285,19 @@ class _Kernel:
         keys = cursor.block * self.block_tokens + _iota(shape, 1)
         visible = (keys >= jobs.first_key[job]) & (keys < jobs.end_key[job])
         if options.causal and self.tiling.tile_tokens > 1:
-            positions = jobs.position[job] + self._tokens(1)
-            visible &= keys <= positions
-            if options.window or options.chunk:
+            positions = last = jobs.position[job] + self._tokens(1)
+            if self.refs.by_row.span_ends is not None:
+                last = jnp.maximum(last, self.refs.by_row.span_ends[...] - 1)
+            visible &= keys <= last
+            if options.is_local:
                 visible &= keys >= options.first_visible(positions)
         return visible
+
+    def _distances(self, cursor: _Cursor) -> Array:
+        """From each key to each query."""
+        shape = (self.refs.q.shape[1], self.block_tokens)
+        first = self.refs.jobs.position[cursor.job] - cursor.block * self.block_tokens
+        return (first + self._tokens(shape[1]) - _iota(shape, 1)).astype(jnp.float32)
 
     def _add_block(self, cursor: _Cursor, slot: Array) -> None:
         refs, soft_cap = self.refs, self.options.soft_cap
@@ -260,11 +308,14 @@ class _Kernel:
             precision=lax.Precision.HIGHEST if exact else lax.Precision.DEFAULT,
             preferred_element_type=jnp.float32,
         )
-        visible, scale = self._visible(cursor), refs.scales[0]
+        visible, slopes = self._visible(cursor), refs.by_row.slopes
         for head, (k, v) in enumerate(self._heads(cursor, slot, dtype)):
-            scores = product(refs.q[head].astype(dtype), k, (((1,), (1,)), ((), ()))) * scale
+            scores = product(refs.q[head].astype(dtype), k, (((1,), (1,)), ((), ())))
+            scores *= refs.scales[head]
             if soft_cap is not None:
                 scores = soft_cap * jnp.tanh(scores * (1 / soft_cap))
+            if slopes is not None:
+                scores -= slopes[head] * self._distances(cursor)
             # The peak starts at MASKED, so a row that sees nothing here gets weights of zero.
             scores = jnp.where(visible, scores, -jnp.inf)
             before = refs.peak[head]
@@ -278,13 +329,20 @@ class _Kernel:
     def _store(self, job: Array) -> None:
         """Write the job's rows of the tile, keeping those of earlier jobs."""
         refs = self.refs
-        total = refs.total[...]
-        out = refs.weighted[...] * (refs.scales[1] / jnp.where(total == 0, 1, total))
-        if self.tiling.tile_tokens > 1:
-            tokens = self._tokens(out.shape[2])
-            own = (tokens >= refs.jobs.first_token[job]) & (tokens < refs.jobs.end_token[job])
-            out = jnp.where(own[None], out, refs.out[...].astype(jnp.float32))
-        refs.out[...] = out.astype(refs.out.dtype)
+        heads = self.pages.num_kv_heads
+        for head in range(heads):
+            total = refs.total[head]
+            factor = refs.scales[heads + head] / jnp.where(total == 0, 1, total)
+            results = [refs.weighted[head] * factor]
+            if self.options.return_lse:
+                results.append(refs.peak[head] + jnp.log(total))
+            for out, result in zip(refs.outputs, results, strict=True):
+                if self.tiling.tile_tokens > 1:
+                    tokens = self._tokens(result.shape[1])
+                    own = tokens >= refs.jobs.first_token[job]
+                    own &= tokens < refs.jobs.end_token[job]
+                    result = jnp.where(own, result, out[head].astype(jnp.float32))
+                out[head] = result.astype(out.dtype)
 
 
 def _iota(shape: tuple[int, int], axis: int) -> Array:

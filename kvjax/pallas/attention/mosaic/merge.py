@@ -7,32 +7,23 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from kvjax.pallas import gpu_ops as ops
-from kvjax.pallas.attention.gpu_config import Config
-from kvjax.pallas.attention.gpu_consumer import NO_KEYS
-from kvjax.pallas.attention.gpu_schedule import Tile, Worker, num_shared_tiles, read_row
+from kvjax.pallas.attention.mosaic.config import Config
+from kvjax.pallas.attention.mosaic.schedule import Tile, Worker, num_shared_tiles, read_row
+from kvjax.pallas.attention.mosaic.softmax import NO_KEYS, Outputs, State, log_sum_exp
 
 _VECTOR = 4
 _LAYOUT = ops.row_layout(1, _VECTOR)
 _MAX_IN_FLIGHT = 34
 
 
-class _Sum(NamedTuple):
-    peak: Array
-    total: Array
-    weighted: Array
-
-
 def merge(
-    config: Config,
-    workers: Array,
-    tiles: Array,
-    out: Array,
-    partial: Array,
-    log_total: Array,
-    *,
-    interpret: bool,
-) -> Array:
-    """Complete `out [T, Hq, Dv]`. A thread has four columns of one query."""
+    config: Config, workers: Array, tiles: Array, written: Outputs, *, interpret: bool
+) -> tuple[Array, ...]:
+    """Complete `written.out`, and `written.lse` if there is one.
+
+    A thread has four columns of one query.
+    """
+    out = written.out
     if config.shares_prefix:
         grid = {"token": len(out)}
     else:
@@ -42,16 +33,15 @@ def merge(
     def body(*refs: ops.Ref) -> None:
         _Merger(config, *refs).run()
 
-    (out,) = ops.launch(
+    return ops.launch(
         body,
-        (workers, tiles, partial, log_total),
-        updated=[out],
+        (workers, tiles, written.partial, written.log_total),
+        updated=[out] if written.lse is None else [out, written.lse],
         name="merge_attention",
         grid=grid,
         approx_math=True,
         interpret=interpret,
     )
-    return out
 
 
 class _Merger(NamedTuple):
@@ -61,6 +51,7 @@ class _Merger(NamedTuple):
     partial: ops.Ref
     log_total: ops.Ref
     out: ops.Ref
+    lse: ops.Ref | None = None
 
     def run(self) -> None:
         config, token = self.config, lax.axis_index("token")
@@ -84,12 +75,15 @@ class _Merger(NamedTuple):
         @pl.when(is_needed)
         def _() -> None:
             peak, total = (ops.full((ops.THREADS,), value, _LAYOUT) for value in (NO_KEYS, 0))
-            state = _Sum(peak, total, ops.full((ops.THREADS, _VECTOR), 0, _LAYOUT))
+            state = State(peak, total, ops.full((ops.THREADS, _VECTOR), 0, _LAYOUT))
             for source, offset in sources:
                 state = self._add_parts(state, source, offset, share)
             result = state.weighted * ops.spread(1 / state.total, _VECTOR, _LAYOUT)
             rows, start = self._locate(tile.token + sources[0][1], True)
             ops.scatter(self.out, rows, result.astype(self.out.dtype), _LAYOUT, start=start)
+            if self.lse is not None:
+                lse = log_sum_exp(state.peak, state.total)
+                ops.scatter(self.lse, jnp.where(start == 0, rows, -1), lse, _LAYOUT)
 
     def _locate(self, token: Array, exists: Array | bool) -> tuple[Array, Array]:
         """Each thread's row and first column in an array of tokens by heads."""
@@ -99,7 +93,7 @@ class _Merger(NamedTuple):
         rows = jnp.where(head < jnp.where(exists, num_heads, 0), token * num_heads + head, -1)
         return rows, lax.rem(thread * _VECTOR, width)
 
-    def _add_parts(self, state: _Sum, tile: Tile, offset: Array, share: Array) -> _Sum:
+    def _add_parts(self, state: State, tile: Tile, offset: Array, share: Array) -> State:
         """Add what the parts of `tile` hold for its token number `offset`."""
         config = self.config
         first_worker = lax.div(tile.first_unit, share)
@@ -109,7 +103,7 @@ class _Merger(NamedTuple):
         fewest_tiles = -(-self.out.shape[0] // config.tile_tokens)
         in_flight = min(config.workers // fewest_tiles + 2, _MAX_IN_FLIGHT)
 
-        def add_some(step: Array, state: _Sum) -> _Sum:
+        def add_some(step: Array, state: State) -> State:
             parts = []
             for number in (step * in_flight + i for i in range(in_flight)):
                 slot = jnp.where(
@@ -131,7 +125,7 @@ class _Merger(NamedTuple):
                 weight = jnp.exp2(log_total - peak)
                 total += weight
                 weighted += result * ops.spread(weight, _VECTOR, _LAYOUT)
-            return _Sum(peak, total, weighted)
+            return State(peak, total, weighted)
 
         steps = lax.div(num_parts + in_flight - 1, jnp.int32(in_flight))
         return lax.fori_loop(jnp.int32(0), steps, add_some, state)

@@ -4,6 +4,9 @@ Every tile of queries costs one *unit* to set up and one for each block of keys.
 tiles lie end to end, and each worker takes an equal share, whatever the sequences' lengths. A tile
 that crosses from one share into the next is computed in *parts*, which a second kernel merges.
 
+Where tiles read the same keys, the order lets the workers do so at about the same time, so that all
+but the first find them in the L2 cache.
+
 The tables do not depend on the layer, so XLA computes them once for all unrolled layers.
 """
 
@@ -13,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kvjax.pallas.attention.gpu_config import Config
+from kvjax.pallas.attention.mosaic.config import Config
 from kvjax.pallas.ragged import AttentionOptions, RaggedBatch, find_segments
 
 _MIN_SHARE = 3
@@ -31,7 +34,7 @@ class Tile(NamedTuple):
     row: Array
     """Of the page table."""
     position: Array
-    """The last key that the first token may see."""
+    """The last key that the first token may see, but for an image span."""
     first_key: Array
     """Where its first block starts."""
     end_key: Array
@@ -84,8 +87,10 @@ def for_each_part(config: Config, workers: Any, tiles: Any, run: Callable[[Part]
     worker = read_row(Worker, workers, index)
     begin = index * worker.share
 
+    in_order = _reorder(worker, tiles, begin) if config.rereads_keys else lambda number: number
+
     def run_part(number: Array, count: Array) -> Array:
-        tile = read_row(Tile, tiles, number)
+        tile = read_row(Tile, tiles, in_order(number))
         is_first = tile.first_unit >= begin
         first_block = jnp.maximum(begin - tile.first_unit - 1, 0)
         end_block = jnp.minimum(begin + worker.share, tile.end_unit) - tile.first_unit - 1
@@ -96,6 +101,25 @@ def for_each_part(config: Config, workers: Any, tiles: Any, run: Callable[[Part]
         return count + num_blocks
 
     return lax.fori_loop(worker.first_tile, worker.end_tile, run_part, jnp.int32(0))
+
+
+def _reorder(worker: Worker, tiles: Any, begin: Array) -> Callable[[Array], Array]:
+    """Within the kernel: which of its tiles a worker takes in the place of each.
+
+    Whole tiles come first, which keeps the workers of one head in step. Every other head takes
+    them backwards, so that in a mixed batch some multiply for prefill while others read for decode.
+    """
+    first_tile = read_row(Tile, tiles, jnp.minimum(worker.first_tile, tiles.shape[0] - 1))
+    skipped = (first_tile.first_unit < begin).astype(jnp.int32)
+    first, last = worker.first_tile + skipped, worker.end_tile - 1
+    is_backwards = (lax.axis_index("heads") & 1) == 1
+
+    def in_order(number: Array) -> Array:
+        number += skipped
+        number = jnp.where(is_backwards & (number < last), first + last - 1 - number, number)
+        return jnp.where(number <= last, number, worker.first_tile)
+
+    return in_order
 
 
 def num_shared_tiles(config: Config, num_tokens: int) -> int:
@@ -137,15 +161,15 @@ def schedule(
 
     begin = jnp.arange(config.workers, dtype=jnp.int32)[:, None] * share
     end = jnp.minimum(begin + share, end_unit[-1])
-    first_tile = (end_unit <= begin).sum(axis=1, dtype=jnp.int32)
-    end_tile = (first_unit < end).sum(axis=1, dtype=jnp.int32)
+    first_tile = (end_unit[None] <= begin).sum(axis=1, dtype=jnp.int32)
+    end_tile = (first_unit[None] < end).sum(axis=1, dtype=jnp.int32)
     return _table(Worker(first_tile, end_tile, share)), _table(tiles)
 
 
 def _query_tiles(
     config: Config, num_tokens: int, batch: RaggedBatch, options: AttentionOptions
 ) -> Tile:
-    """Each sequence's tiles, then tiles without keys for the padding, then empty ones."""
+    """The sequences' tiles and tiles without keys for the padding, and then empty ones."""
     starts, last_sequence = batch.query_start_loc, len(batch.rows) - 1
     if batch.max_query_len == 1:
         token = sequence = jnp.arange(num_tokens, dtype=jnp.int32)
@@ -155,6 +179,9 @@ def _query_tiles(
         ends = jnp.append(starts[1:], jnp.int32(num_tokens))
         most = min(num_tokens // size + len(starts), num_tokens)
         sequence, number, used = find_segments(_ceil_div(ends - starts, size), most)
+        if config.rereads_keys:
+            order = _deal(used.sum(dtype=jnp.int32), most, config.workers)
+            sequence, number = sequence[order], number[order]
         token = starts[sequence] + number * size
         remaining = ends[sequence] - token
         count = jnp.where(used, jnp.minimum(remaining, size), 0)
@@ -164,10 +191,31 @@ def _query_tiles(
     kv_len = jnp.where(real, jnp.clip(batch.kv_lens[sequence], 0, capacity), 0)
     position = kv_len - remaining if options.causal else kv_len
     first_key = _round_down(options.first_visible(jnp.maximum(position, 0)), config.piece)
-    end_key = jnp.clip(position + count, 0, kv_len)
+    end_key = position + count
+    if batch.span_ends is not None:
+        offsets = jnp.minimum(jnp.arange(config.tile_tokens)[None], count[:, None] - 1)
+        span_ends = batch.span_ends.at[token[:, None] + offsets].get(mode="clip")
+        end_key = jnp.maximum(end_key, span_ends.max(axis=1))
+    end_key = jnp.clip(end_key, 0, kv_len)
     row = jnp.clip(batch.rows[sequence], 0, len(batch.table) - 1)
     unset = jnp.zeros_like(token)
     return Tile(token, count, row, position, first_key, end_key, kv_len, unset, unset, unset)
+
+
+def _deal(num_tiles: Array, size: int, workers: int) -> Array:
+    """An order of the tiles in which neighbours go to different workers, like a deck of cards.
+
+    It is the first worker's tiles, then the second's, and so on. Every other round is dealt in
+    reverse, since a sequence's tiles grow longer. Places from `num_tiles` to `size` mean nothing.
+    """
+
+    def place_in_round(worker: Array, round_: Array) -> Array:
+        return jnp.where(round_ % 2 == 0, worker, workers - 1 - worker)
+
+    rounds, rest = jnp.divmod(num_tiles, workers)
+    has_more = place_in_round(jnp.arange(workers, dtype=jnp.int32), rounds) < rest
+    worker, round_, used = find_segments(jnp.where(has_more, rounds + 1, rounds), size)
+    return jnp.where(used, round_ * workers + place_in_round(worker, round_), 0)
 
 
 def _split_off_prefix(config: Config, num_tokens: int, batch: RaggedBatch, own: Tile) -> Tile:
@@ -194,7 +242,7 @@ def _running_total(counts: Array) -> Array:
         return jnp.cumsum(counts, dtype=jnp.int32)
     # One fused kernel, where `cumsum` is several.
     index = jnp.arange(len(counts))
-    return jnp.where(index <= index[:, None], counts, 0).sum(axis=1, dtype=jnp.int32)
+    return jnp.where(index[None] <= index[:, None], counts[None], 0).sum(axis=1, dtype=jnp.int32)
 
 
 def _table(columns: tuple[Array, ...]) -> Array:
