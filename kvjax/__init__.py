@@ -48,7 +48,7 @@ from kvjax.prefix.identity import Content, EncoderInput, content_digest
 from kvjax.prefix.radix_cache import RadixCache
 
 if TYPE_CHECKING:
-    from kvjax.pallas import backends_used, get_last_loc, write_cache_indices
+    from kvjax.pallas import backends_used, get_last_loc, merge_attention, write_cache_indices
     from kvjax.pools.attention import attend, select_tokens
     from kvjax.pools.batch import Batch, compute_position, fill_token_ids
     from kvjax.pools.cache import KVCache
@@ -123,6 +123,7 @@ __all__ = [
     "fill_token_ids",
     "gated_delta",
     "get_last_loc",
+    "merge_attention",
     "plan",
     "ragged_paged_attention_inputs",
     "select_tokens",
@@ -132,7 +133,7 @@ __all__ = [
 ]
 
 _DEVICE_HALF = {
-    "kvjax.pallas": ("backends_used", "get_last_loc", "write_cache_indices"),
+    "kvjax.pallas": ("backends_used", "get_last_loc", "merge_attention", "write_cache_indices"),
     "kvjax.pools.attention": ("attend", "select_tokens"),
     "kvjax.pools.batch": ("Batch", "compute_position", "fill_token_ids"),
     "kvjax.pools.cache": ("KVCache",),

@@ -18,7 +18,7 @@ from kvjax.pools.cache import KVCache, find_site
 from kvjax.pools.checks import is_traced
 from kvjax.pools.layer_io import ENCODER_OUTPUT, TOKENS, Site
 from kvjax.pools.routing import choose_role
-from kvjax.pools.sharding import PER_HEAD, PER_REPLICA, Split, num_shards
+from kvjax.pools.sharding import PER_HEAD, PER_REPLICA, WHOLE, Split, num_shards
 
 
 def attend(
@@ -27,17 +27,19 @@ def attend(
     layer: ArrayLike,
     batch: Batch,
     *,
-    scale: float | None = None,
+    scale: ArrayLike | None = None,
     causal: bool = True,
     window: int | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    return_lse: bool = False,
     cross: bool = False,
     selected: ArrayLike | None = None,
     role: str | None = None,
     group: str | int | None = None,
     backend: Backend | None = None,
-) -> Array:
+) -> Any:
     """Attend `q [T, Hq, D]` to what each token's sequence has stored, giving `[T, Hq, Dv]`.
 
     Write the step's own tokens first. The layer's window or chunk, fp8 scales, images that
@@ -46,12 +48,16 @@ def attend(
 
     Args:
         scale: multiplies the scores. By default the layer's `softmax_scale`, or else `D ** -0.5`.
-            MLA has no such fallback, since its rows are wider than the model's heads.
+            MLA has no such fallback, since its rows are wider than the model's heads. It may
+            be traced, and must be positive.
         causal: False lets each token see all of its sequence so far. A prefix then depends on
             what follows it, so the spec must have `causal=False`, or the plan `reuse=False`.
         window: keys that a token sees, its own included, if fewer than the layer keeps.
         soft_cap: scores become `soft_cap * tanh(scores / soft_cap)`.
         sinks: `[Hq]` logits that join the softmax and have no value.
+        alibi_slopes: `[Hq]`. A score, once capped, loses `slope * (query position - key position)`.
+        return_lse: return `(out, lse)` for `merge_attention`. `lse` is float32 `[T, Hq]`: the
+            natural logarithm of the softmax's denominator, or minus infinity without keys.
         cross: attend to the encoder's output, as stored by `cache.write_cross`.
         selected: `[T, K]` or `[T, Hq, K]` distinct indices into the sequence, padded with -1, as
             `select_tokens` gives. Only those keys are read, and only if they are visible anyway.
@@ -63,25 +69,32 @@ def attend(
     queries, cross = _as_heads(site, "q", q), site.holds == ENCODER_OUTPUT
     if scale is None and not cross:
         scale = _layer_setting(site, "softmax_scale")
-    options = _visibility(site, causal, window) | {"scale": scale, "soft_cap": soft_cap}
+    options = _visibility(site, causal, window) | {"soft_cap": soft_cap, "return_lse": return_lse}
     if not (causal or cross):
         _check_nothing_is_shared(site)
     sees_images = causal and not cross and attends_within_images(site)
-    if sinks is not None:
-        sinks = as_floats("sinks", sinks, queries.shape[1:2])
+    numbers = {
+        name: as_floats(name, value, queries.shape[1:2])
+        for name, value in (("sinks", sinks), ("alibi_slopes", alibi_slopes))
+        if value is not None
+    }
+    # An array must pass through `site.run`, and a Python number must stay one.
+    scale_array = scale if isinstance(scale, Array) else None
     by_head = np.ndim(selected) == 3 if selected is not None else False
     if selected is not None:
         shape = (*queries.shape[: 1 + by_head], None)
         selected = as_indices("selected", selected, shape)
 
-    def local(site: Site, q: Array, sinks: Array | None, selected: Array | None) -> Array:
+    def local(site: Site, q: Array, numbers: Any, selected: Any, scale_array: Any) -> Any:
         index, ragged = site.place.index, ragged_batch(site, causal and not cross, sees_images)
-        q = site.nan_if_out_of_step(q)
-        return site.pool.attend(q, index, ragged, sinks=sinks, selected=selected, **options)
+        q, own_scale = site.nan_if_out_of_step(q), scale if scale_array is None else scale_array
+        arrays = {"selected": selected, "scale": own_scale, **numbers}
+        return site.pool.attend(q, index, ragged, **arrays, **options)
 
-    splits = PER_HEAD, Split(replicas=False, tensor_axis=0), PER_HEAD if by_head else PER_REPLICA
+    of_heads = Split(replicas=False, tensor_axis=0)
+    splits = PER_HEAD, of_heads, PER_HEAD if by_head else PER_REPLICA, WHOLE
     with jax.named_scope("kvjax.attend"):
-        return site.run(local, (queries, sinks, selected), splits, PER_HEAD)
+        return site.run(local, (queries, numbers, selected, scale_array), splits, PER_HEAD)
 
 
 def select_tokens(

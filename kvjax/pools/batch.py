@@ -10,16 +10,17 @@ from jax.typing import ArrayLike
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.inputs import StepFields, StepInputs
 from kvjax.pallas.checks import as_indices
+from kvjax.pallas.pytrees import pytree
 from kvjax.pallas.ragged import find_segments
 from kvjax.planning.buckets import Bucket
 from kvjax.planning.limits import check_int
 from kvjax.pools.checks import STATIC, check_type
 from kvjax.pools.sharding import PER_REPLICA, Placement, run_sharded
 
-jax.tree_util.register_dataclass(StepInputs, data_fields=["packed"], meta_fields=["bucket"])
+pytree(StepInputs, data_fields=["packed"], meta_fields=["bucket"])
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """What `KVCache.begin` knows about a step of `T` tokens and `B` sequences, padding included.
@@ -111,8 +112,8 @@ def draft_ancestry(
     """For a step with trees of drafts: the positions by depth, and `Batch.tree_mask`."""
     parents = fields.draft_parents
     width = parents.shape[1]
-    columns = jnp.arange(width, dtype=jnp.int32)
-    sees = (parents[..., None] == columns) | jnp.eye(width, dtype=bool)
+    columns = jnp.arange(width, dtype=jnp.int32)[None]
+    sees = (parents[..., None] == columns[None]) | jnp.eye(width, dtype=bool)[None]
     for _ in range((width - 1).bit_length()):  # Each round doubles the generations covered.
         sees = (sees[:, :, :, None] & sees[:, None]).any(axis=2)
     num_drafts = fields.draft_lens[seq]

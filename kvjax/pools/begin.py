@@ -107,7 +107,8 @@ def encoder_slots(table: ReqToTokenPool, batch: Batch, page_size: int, num_token
     """The slots of the encoder outputs that this step stores, laid end to end."""
     assert batch.encoder_lens is not None
     assert batch.encoder_writes is not None
-    seq, index, real = find_segments(batch.encoder_lens * batch.encoder_writes, num_tokens)
+    counts = jnp.where(batch.encoder_writes, batch.encoder_lens, 0)
+    seq, index, real = find_segments(counts, num_tokens)
     column, offset = jnp.divmod(index, page_size)
     page = table.req_to_token.at[batch.rows[seq], column].get(mode="clip")
     return jnp.where(real, page * page_size + offset, -1)

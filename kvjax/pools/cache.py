@@ -19,6 +19,7 @@ from kvjax.manager.manager import CacheManager
 from kvjax.manager.order import Fault, check_record
 from kvjax.pallas import Backend
 from kvjax.pallas.checks import as_indices
+from kvjax.pallas.pytrees import pytree
 from kvjax.planning.buckets import Bucket, record_size
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.plans import Plan
@@ -43,7 +44,7 @@ from kvjax.pools.table import ReqToTokenPool
 from kvjax.pools.token_pool import TokenPool, stack_scales
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KVCache:
     """Everything that a plan keeps on the device. Donate it to each jitted step.

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import RaggedBatch, paged_attention, write_kv
-from kvjax.pallas.attention import check_batch, check_options, check_queries
+from kvjax.pallas.attention import attend_to_nothing, check_batch, check_options, check_queries
 from kvjax.pallas.backends import no_derivative
 from kvjax.pallas.checks import as_floats, as_indices
 from kvjax.planning.limits import check_int
@@ -85,7 +85,7 @@ class PoolLayer(Generic[P]):
 
     def attend(
         self, q: ArrayLike, batch: RaggedBatch, selected: ArrayLike | None, options: dict[str, Any]
-    ) -> Array:
+    ) -> Any:
         """Attention with `paged_attention`'s options, over all keys or the `selected` ones."""
         heads, kernels = self.layout.heads, self.pool.kernels.options
         if heads.is_latent and options.get("scale") is None:
@@ -97,7 +97,7 @@ class PoolLayer(Generic[P]):
             pages = storage.kv_pages(self.layout, self.pool.buffers)
             options = dict(**options, **self._kernel_scales(), **kernels)
             out = paged_attention(q, pages, batch, page_offset=self.page_offset, **options)
-            return self._or_nan(out)
+            return jax.tree.map(self._or_nan, out)
         queries = check_queries(q, heads.num_heads, heads.key_dim)
         k_scale, v_scale = self._scale(heads.key_field), self._scale(heads.value_field)
         checked = check_options(queries, k_scale=k_scale, v_scale=v_scale, **options)
@@ -106,9 +106,9 @@ class PoolLayer(Generic[P]):
         if selected is not None:
             args.append(_as_selection(selected, queries, heads.num_heads))
         if not len(queries) or not len(batch.rows):
-            return jnp.zeros((*queries.shape[:2], heads.value_dim), queries.dtype)
+            return attend_to_nothing(queries, heads.value_dim, checked)
         op = decoded.coded_attention if selected is None else decoded.selected_attention
-        return self._or_nan(op(*args, checked, **kernels))
+        return jax.tree.map(self._or_nan, op(*args, checked, **kernels))
 
     def select(
         self,

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas.checks import as_floats, as_indices
+from kvjax.pallas.pytrees import pytree
 from kvjax.planning.formats import RecurrentState, StateTensor
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.limits import check_int
@@ -34,7 +35,7 @@ class SlotAllocator(Protocol):
     def free(self, free_index: np.ndarray, /) -> None: ...
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MambaPool(Pool):
     """Convolution windows and temporal states. Slot 0 is reserved and always reads as zeros."""
@@ -98,7 +99,7 @@ class MambaPool(Pool):
     def copy_from(self, src_index: ArrayLike, dst_index: ArrayLike) -> Self:
         """Copy states in every layer. Copying from slot 0 gives a fresh state."""
         targets = as_indices("dst_index", dst_index, (None,))
-        return self.move_pages(targets - (targets == 0), src_index)
+        return self.move_pages(targets - (targets == 0).astype(np.int32), src_index)
 
     def intermediate_slots(self, spec_indices: ArrayLike) -> Array:
         """`[B, D]`: where requests 0 to `spec_state_size - 1` keep the state after each draft.
@@ -139,7 +140,7 @@ class MambaPool(Pool):
     def _without_slot_0(self, indices: ArrayLike) -> Any:
         """These slots, with padding in place of the reserved one."""
         slots = as_slots(self, "indices", indices, (None,) * np.ndim(indices))
-        return slots - (slots == 0)
+        return slots - (slots == 0).astype(np.int32)
 
 
 def join_state(by_field: Mapping[str, Any]) -> LayerState:

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import Any, Self, Unpack
 
-import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from kvjax.pallas import RaggedBatch
 from kvjax.pallas.attention import check_queries
+from kvjax.pallas.pytrees import pytree
 from kvjax.planning.formats import MHA
 from kvjax.planning.limits import check_int
 from kvjax.pools.base import PoolOptions, create_pool
@@ -17,7 +17,7 @@ from kvjax.pools.layer import PoolLayer
 from kvjax.pools.token_pool import TokenPool
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MHATokenToKVPool(TokenPool):
     """Keys and values for multi-head and grouped-query attention."""
@@ -48,7 +48,7 @@ class MHATokenToKVPool(TokenPool):
         return PoolLayer(self, layer_id).write(loc, {"k": cache_k, "v": cache_v})
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class DoubleSparseTokenToKVPool(TokenPool):
     """Keys and values, and each key's heavy channels as a label by which to choose tokens."""

@@ -13,6 +13,7 @@ from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.pallas import RaggedBatch
 from kvjax.pallas.attention import check_queries
 from kvjax.pallas.checks import as_floats, as_indices
+from kvjax.pallas.pytrees import pytree
 from kvjax.planning.formats import MLA
 from kvjax.planning.limits import check_int
 from kvjax.pools import storage
@@ -48,7 +49,7 @@ class LatentPool(TokenPool):
         return row[..., :rank], row[..., rank:]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class MLATokenToKVPool(LatentPool):
     """Latent rows for multi-head latent attention."""
@@ -72,7 +73,7 @@ class MLATokenToKVPool(LatentPool):
         )
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class NSATokenToKVPool(LatentPool):
     """Latent rows, and an index key for each token by which sparse attention chooses tokens."""

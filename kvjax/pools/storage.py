@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from kvjax.pallas import KVPages
@@ -55,6 +56,8 @@ def put_rows(
 
 def in_layer(index: Any, per_layer: int, num_layers: int, ids: Any) -> Array:
     """Layer `index`'s slots or pages among all layers'. Anything out of range becomes padding."""
+    if np.ndim(index):
+        index, ids = jnp.broadcast_arrays(index, ids)
     inside = (ids >= 0) & (ids < per_layer) & (index >= 0) & (index < num_layers)
     return jnp.where(inside, ids + index * per_layer, -1)
 
@@ -124,7 +127,7 @@ def _take_sections(about: Buffer, buffer: Array, index: Index) -> Array:
 def _put_sections(about: Buffer, buffer: Array, index: Index, rows: Array) -> Array:
     page, offset = (jnp.expand_dims(part, range(1, rows.ndim)) for part in index)
     columns = [
-        start + offset * size + jnp.arange(size).reshape(*about.row_shape[:-1], -1)
+        start + offset * size + jnp.arange(size).reshape(1, *about.row_shape[:-1], -1)
         for start, size in _section_spans(about)
     ]
     # One scatter for all sections: with several, a move's later reads would copy the buffer.

@@ -13,13 +13,14 @@ from jax.typing import ArrayLike
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import Backend, get_last_loc, write_cache_indices
 from kvjax.pallas.checks import as_indices
+from kvjax.pallas.pytrees import pytree
 from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.pools.base import Kernels
 from kvjax.pools.checks import STATIC, check_alive
 from kvjax.pools.sharding import WHOLE, allocate
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class ReqToTokenPool:
     """A row for each request, which lists its slots, or in a `KVCache` its pages.

@@ -213,7 +213,7 @@ def _join(like: jax.Array, by_device: dict[jax.Device, jax.Array]) -> jax.Array:
 
 
 def _rows(array: jax.Array, pages: jax.Array, num_pages: int) -> jax.Array:
-    return pages[:, None] + jnp.arange(0, len(array), num_pages, dtype=jnp.int32)
+    return pages[:, None] + jnp.arange(0, len(array), num_pages, dtype=jnp.int32)[None]
 
 
 # One call for all of a device's buffers: a call takes about as long as moving 10 MB.

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from kvjax.pallas.attention.xla import MASKED, blockwise_attention
 from kvjax.pallas.padding import pad_axis, round_up
-from kvjax.pallas.ragged import AttentionOptions, RaggedBatch, find_segments
+from kvjax.pallas.ragged import Attended, AttentionOptions, RaggedBatch, find_segments
 from kvjax.planning.layout import PoolLayout
 from kvjax.pools import rows, storage
 from kvjax.pools.decoded import LayerPages, TopK
@@ -31,7 +31,7 @@ def write_coded(
 
 def coded_attention(
     q: Array, pages: LayerPages, batch: RaggedBatch, options: AttentionOptions
-) -> Array:
+) -> Attended:
     def read(page_ids: Array) -> tuple[Array, Array]:
         ids = page_ids + pages.page_offset
         k, v = rows.decode_kv(pages.layout, pages.buffers, ids, storage.take_pages)
@@ -45,6 +45,7 @@ class _Query(NamedTuple):
 
     row: Array
     kv_len: Array
+    position: Array
     first_key: Array
     end_key: Array
     tree_mask: Array | None
@@ -63,21 +64,23 @@ def _queries(batch: RaggedBatch, num_tokens: int, options: AttentionOptions) -> 
     position, last_positions = index, None
     if batch.tree_mask is not None and batch.q_positions is not None:
         position = batch.q_positions
-        back = jnp.arange(-batch.tree_mask.shape[1], 0)
+        back = jnp.arange(-batch.tree_mask.shape[1], 0)[None]
         by_depth = position.at[batch.query_start_loc[sequence + 1][:, None] + back].get(mode="clip")
         last_positions = jnp.where(-back <= query_len[:, None], by_depth, kv_len[:, None] + back)
     first_key = jnp.where(real, options.first_visible(position), 0)
-    return _Query(batch.rows[sequence], kv_len, first_key, end_key, batch.tree_mask, last_positions)
+    row = batch.rows[sequence]
+    return _Query(row, kv_len, position, first_key, end_key, batch.tree_mask, last_positions)
 
 
-def _visible(query: _Query, keys: Array) -> Array:
+def _visible(query: _Query, keys: Array) -> tuple[Array, Array]:
+    """Whether the query sees each key, and the key's position."""
     visible, positions = (keys >= 0) & (keys < query.end_key), keys
     if query.tree_mask is not None and query.last_key_positions is not None:
         column = keys - query.kv_len + len(query.tree_mask)
         inside = jnp.clip(column, 0, len(query.tree_mask) - 1)
         visible &= (column < 0) | query.tree_mask[inside]
         positions = jnp.where(column < 0, keys, query.last_key_positions[inside])
-    return visible & (positions >= query.first_key)
+    return visible & (positions >= query.first_key), positions
 
 
 def _slots(pages: LayerPages, batch: RaggedBatch, query: _Query, keys: Array) -> Array:
@@ -86,14 +89,14 @@ def _slots(pages: LayerPages, batch: RaggedBatch, query: _Query, keys: Array) ->
     return page * pages.layout.page_size + offset
 
 
-def _in_chunks(fn: Callable[..., Array], args: tuple[Any, ...], elements_per_token: int) -> Array:
+def _in_chunks(fn: Callable[..., Any], args: tuple[Any, ...], elements_per_token: int) -> Any:
     """Apply `fn` to chunks of the tokens on the first axis of `args`. Padding sees no key."""
     num_tokens = len(jax.tree.leaves(args)[0])
     size = min(max(_MAX_GATHERED // elements_per_token, 1), num_tokens)
     padded = round_up(num_tokens, size)
     chunks = jax.tree.map(lambda x: pad_axis(x, 0, padded).reshape(-1, size, *x.shape[1:]), args)
     out = lax.map(lambda chunk: fn(*chunk), chunks)
-    return out.reshape(padded, *out.shape[2:])[:num_tokens]
+    return jax.tree.map(lambda x: x.reshape(padded, *x.shape[2:])[:num_tokens], out)
 
 
 def _product(subscripts: str, left: Array, right: Array) -> Array:
@@ -103,38 +106,46 @@ def _product(subscripts: str, left: Array, right: Array) -> Array:
 
 def selected_attention(
     q: Array, pages: LayerPages, batch: RaggedBatch, selected: Array, options: AttentionOptions
-) -> Array:
+) -> Attended:
     """Attention over the keys `selected [T, S, K]`, with `S` lists shared evenly by the heads."""
     num_kv_heads, head_dim, v_head_dim = pages.layout.heads[:3]
     num_lists = selected.shape[1]
     num_sets = max(num_lists, num_kv_heads)
 
-    def attend(q: Array, query: _Query, keys: Array) -> Array:
+    def attend(q: Array, query: _Query, keys: Array) -> Attended:
         k, v = rows.read_kv(pages.layout, pages.buffers, _slots(pages, batch, query, keys))
         sets = jnp.arange(num_sets)
         lists, heads = sets * num_lists // num_sets, sets * num_kv_heads // num_sets
-        visible = _visible(query, keys)[lists]
+        visible, positions = (each[lists] for each in _visible(query, keys))
         # Hidden slots may hold NaN, which a weight of zero would not remove.
         k, v = (jnp.where(visible[..., None], part[lists, :, heads], 0) for part in (k, v))
         scores = _product("sgd,skd->sgk", q.reshape(num_sets, -1, head_dim), k) * options.scale
-        weights = _softmax(scores, visible[:, None], options)
+        distances = (query.position - positions).astype(jnp.float32)
+        weights, lse = _softmax(scores, visible[:, None], distances[:, None], options)
         out = _product("sgk,skd->sgd", weights, v).reshape(-1, v_head_dim)
-        return (out if options.v_scale is None else out * options.v_scale).astype(q.dtype)
+        out = (out if options.v_scale is None else out * options.v_scale).astype(q.dtype)
+        return (out, lse.ravel()) if options.return_lse else out
 
     gathered = num_lists * selected.shape[2] * num_kv_heads * (head_dim + v_head_dim)
     return _in_chunks(jax.vmap(attend), (q, _queries(batch, len(q), options), selected), gathered)
 
 
-def _softmax(scores: Array, visible: Array, options: AttentionOptions) -> Array:
+def _softmax(
+    scores: Array, visible: Array, distances: Array, options: AttentionOptions
+) -> tuple[Array, Array]:
+    """The weights, and the log-sum-exp."""
     if options.k_scale is not None:
         scores *= options.k_scale
     if options.soft_cap is not None:
         scores = options.soft_cap * jnp.tanh(scores / options.soft_cap)
+    if options.alibi_slopes is not None:
+        scores -= options.alibi_slopes.reshape(*scores.shape[:2], 1) * distances
     scores = jnp.where(visible, scores, MASKED)
-    sinks = MASKED if options.sinks is None else options.sinks.reshape(*scores.shape[:2], 1)
+    sinks = -jnp.inf if options.sinks is None else options.sinks.reshape(*scores.shape[:2], 1)
     peak = jnp.maximum(scores.max(axis=-1, keepdims=True), sinks)
     weights = jnp.where(visible, jnp.exp(scores - peak), 0)
-    return weights / (weights.sum(axis=-1, keepdims=True) + jnp.exp(sinks - peak))
+    total = weights.sum(axis=-1, keepdims=True) + jnp.exp(sinks - peak)
+    return weights / jnp.where(total == 0, 1, total), peak + jnp.log(total)
 
 
 def select_tokens(
@@ -159,7 +170,7 @@ def select_tokens(
         keys = query.first_key + number * block + jnp.arange(block, dtype=jnp.int32)
         scores = _scores(layout, pages.buffers, _slots(pages, batch, query, keys), q, weights)
         scores = jnp.where(scores == 0, 0, scores)  # Or -0 would lose a tie with 0.
-        visible = jnp.broadcast_to(_visible(query, keys), scores.shape)
+        visible = jnp.broadcast_to(_visible(query, keys)[0], scores.shape)
         scores = jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], axis=1)
         keys = jnp.concatenate([best[1], jnp.where(visible, keys, -1)], axis=1)
         scores, order = lax.top_k(scores, count)
