@@ -8,6 +8,7 @@ import functools
 import itertools
 import os
 
+import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
@@ -107,6 +108,23 @@ def test_formats_without_a_kernel_stay_in_place(name, tokens, kind, chips):
     layers, kv_dtype = FORMATS[name]
     plan = make_plan(layers, kv_dtype=kv_dtype, tp=chips, max_running_requests=64)
     Step(plan, find_bucket(plan, tokens, kind), scan=name != "state").check()
+
+
+def gated_delta_net(cache, layer, batch, x):
+    qkv = jnp.tile(x, 8192 // x.shape[1])
+    qkv, cache = kvjax.causal_conv(qkv, jnp.ones((8192, 4)), cache, layer, batch, activation="silu")
+    q, k, v = jnp.split(qkv.reshape(len(x), 16, 512), [128, 256], axis=-1)
+    v = v.reshape(len(x), 32, 128)
+    out, cache = kvjax.gated_delta(q, k, v, -abs(v[..., 0]), v[..., 1], cache, layer, batch)
+    return cache, x + out.reshape(len(x), -1, x.shape[1]).sum(1)
+
+
+@pytest.mark.parametrize(("tokens", "kind", "chips"), [(DECODE, "decode", 4), (1024, "tree", 1)])
+def test_a_hybrid_step_on_the_recurrent_ops(tokens, kind, chips):
+    plan = make_plan(FORMATS["state"][0], tp=chips, max_running_requests=64, num_draft_tokens=2)
+    step = Step(plan, find_bucket(plan, tokens, kind), scan=False, recur=gated_delta_net)
+    step.check()
+    assert step.backends["gated_delta"] == ("tpu",)
 
 
 @pytest.mark.parametrize(

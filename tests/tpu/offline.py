@@ -55,7 +55,10 @@ def compile_op(op, *args):
 class Step:
     """One bucket of a small model whose layers project, write, attend and project back."""
 
-    def __init__(self, plan, bucket, *, group=4, scan=True, attend=kvjax.attend, **options):
+    def __init__(
+        self, plan, bucket, *, group=4, scan=True, attend=kvjax.attend, recur=None, **options
+    ):
+        self._recur = recur or self._read_and_write
         self.plan, self.mesh = plan, make_mesh(plan.platform, plan.dp, plan.tp)
         self._group, self._scan, self._attend, self._options = group, scan, attend, options
         cache = jax.eval_shape(lambda: kvjax.KVCache.create(plan, mesh=self.mesh))
@@ -121,7 +124,7 @@ class Step:
         out = self._attend(q, cache, layer, batch, **options)
         return cache, x + jnp.einsum("thd,ehd->te", out, weights(*out.shape[1:]))
 
-    def _recur(self, cache, layer, batch, x):
+    def _read_and_write(self, cache, layer, batch, x):
         state = jax.tree.map(lambda old: old + x[0, 0], cache.read_state(layer, batch))
         x += sum(part.sum() for part in jax.tree.leaves(state)).astype(x.dtype)
         return cache.write_state(layer, batch, LayerState(*state)), x
