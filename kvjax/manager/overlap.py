@@ -50,6 +50,7 @@ class Overlap:
     def _table(self) -> np.ndarray:
         """The placeholder of every row. It is made only for a step that needs it."""
         if self._by_row is None:
+            assert self._rows is not None
             self._by_row = np.full(self._num_rows, NO_SOURCE, np.int32)
             self._by_row[self._rows] = np.arange(-1, -1 - len(self._rows), -1)
         while self._changes:

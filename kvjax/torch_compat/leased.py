@@ -118,7 +118,7 @@ class LeasedMemory(Memory):
 
 def read_record(array: jax.Array, device: torch.device) -> Record:
     """One device's record of steps. Through JAX, this copy would cost several leases."""
-    if not array.is_ready():
+    if not array.is_ready():  # type: ignore[attr-defined]
         _wait_until_ready(array, device)
     return Record(*_record_at(array.unsafe_buffer_pointer(), device).tolist())
 

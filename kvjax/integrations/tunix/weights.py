@@ -14,7 +14,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDev
 
 import kvjax
 from kvjax.engine.config import ModelConfig
-from kvjax.engine.model import Llama, Weight
+from kvjax.engine.layers import Weight
+from kvjax.engine.model import Llama
 
 _FAMILIES = {"Llama3": "llama", "Qwen2": "qwen2", "Qwen3": "qwen3"}
 _TESTED_VERSION = "0.1.8"
