@@ -8,7 +8,7 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_PEERS = ("SGLang Triton", "FlashAttention-3", "torch")
+_PEERS = ("SGLang Triton", "FlashAttention-3", "FlashMLA", "torch")
 _TITLES = {
     "decode": "Decode",
     "shared": "Shared prefix",

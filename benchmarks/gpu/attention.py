@@ -36,6 +36,8 @@ class AttentionCase:
     """Whether to time an fp8 pool as well."""
     latent: bool = False
     shared_len: int = 0
+    num_prefixes: int = 1
+    """Sequence `i` starts with prefix `i % num_prefixes`, of `shared_len` tokens."""
     window: int | None = None
     soft_cap: float | None = None
     sinks: bool = False
@@ -45,7 +47,7 @@ class AttentionCase:
     def bytes_read(self) -> int:
         """Of the bf16 pool, at the least."""
         tokens = sum(min(keys, self.window or keys) - self.shared_len for _, keys in self.seqs)
-        return (tokens + self.shared_len) * self._token_bytes
+        return (tokens + self.num_prefixes * self.shared_len) * self._token_bytes
 
     def compile(self) -> dict[str, Any]:
         steps = {"kvjax": self._compile(jnp.bfloat16)}
@@ -54,7 +56,7 @@ class AttentionCase:
     def run(self, steps: dict[str, Any]) -> dict[str, Any]:
         data = _Data(self)
         contenders = [data.kvjax(name, step) for name, step in steps.items()]
-        contenders += data.flash_attention() + data.triton()
+        contenders += data.flash_attention() + data.flash_mla() + data.triton()
         return {"bytes": self.bytes_read, **measure(contenders, CALLS, data.check)}
 
     @property
@@ -66,11 +68,11 @@ class AttentionCase:
         """Shuffled pages."""
         shared = self.shared_len // self.page_size
         counts = [-(-keys // self.page_size) - shared for _, keys in self.seqs]
-        ids = np.random.default_rng(0).permutation(shared + sum(counts))
-        common, *owned, _ = np.split(ids, np.cumsum([shared, *counts]))
+        sizes = [shared] * self.num_prefixes + counts
+        parts = np.split(np.random.default_rng(0).permutation(sum(sizes)), np.cumsum(sizes))
         table = np.zeros((len(counts), shared + max(counts)), np.int32)
-        for row, own in zip(table, owned, strict=True):
-            row[: shared + len(own)] = np.concatenate([common, own])
+        for i, own in enumerate(parts[self.num_prefixes : -1]):
+            table[i, : shared + len(own)] = np.concatenate([parts[i % self.num_prefixes], own])
         return table
 
     @property
@@ -94,8 +96,9 @@ class AttentionCase:
         queries, keys = np.array(self.seqs, np.int32).T
         starts = np.cumsum([0, *queries], dtype=np.int32)
         rows = np.arange(len(keys), dtype=np.int32)
-        shared = np.int32(self.shared_len) if self.shared_len else None
-        return RaggedBatch(self.table, rows, keys, starts, int(queries.max()), shared_len=shared)
+        hints = {"shared_len": np.int32(self.shared_len), "shared_group": rows % self.num_prefixes}
+        hints = hints if self.shared_len else {}
+        return RaggedBatch(self.table, rows, keys, starts, int(queries.max()), **hints)
 
     def _compile(self, pool_type: Any) -> Any:
         scales = {"k_scale": _FP8_SCALE, "v_scale": _FP8_SCALE} if pool_type != jnp.bfloat16 else {}
@@ -193,6 +196,24 @@ class _Data:
             return out
 
         return step
+
+    def flash_mla(self) -> list[Contender]:
+        """For decode and drafts, with its schedule made once a step."""
+        case, ops = self.case, peers.flash_mla()
+        if ops is None or not case.latent or self.batch.max_query_len > 8:
+            return []
+
+        def step() -> torch.Tensor:
+            schedule = [None, None]
+            for call, q in enumerate(self.queries):
+                rows, _ = self._layer(self.pools, call)
+                out, _, *schedule = ops.dense_decode_fwd(
+                    *(q.unflatten(0, (len(case.seqs), -1)), rows, _LATENT_VALUES, self.kv_lens),
+                    *(self.table, self.scale, True, *schedule, None),
+                )
+            return out.flatten(0, 1)
+
+        return [graphed("FlashMLA", step)]
 
     def triton(self) -> list[Contender]:
         """SGLang's decode kernel, for MLA."""

@@ -66,10 +66,11 @@ def all_cases() -> list[Any]:
     drafts, chunk = ((4, 4096),) * 32, ((512, 4096 + 512),)
     uneven = tuple((40 + 9 * i, 9000 + 1500 * i) for i in range(6))
     mla = {"heads": (16, 1, 576), "page_size": 64, "latent": True}
+    samples = functools.partial(AttentionCase, "shared", seqs=_decode(64, 8448), shared_len=8192)
     gpt_oss = {"heads": (64, 8, 64), "sinks": True}
     return [
         *_decode_cases(),
-        AttentionCase("shared", "64 x (8k shared + 256)", _decode(64, 8448), shared_len=8192),
+        *(samples(f"64 x (8k + 256), {n} different", num_prefixes=n) for n in (1, 2, 8, 16)),
         AttentionCase("prefill", "4 x 2,048", prefill, fp8=True),
         AttentionCase("prefill", "512 over 16k", ((512, 16384 + 512),)),
         AttentionCase(

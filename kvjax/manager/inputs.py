@@ -21,7 +21,7 @@ class StepFields(NamedTuple):
     """
 
     counts: Any
-    """[4]: sequences, tokens, tokens at the start that all sequences share, the `ForwardMode`."""
+    """[3]: sequences, tokens, the `ForwardMode`."""
     rows: Any
     """[B]: each sequence's row of the request tables."""
     seq_lens: Any
@@ -57,6 +57,9 @@ class StepFields(NamedTuple):
     """[B] likewise: 1 where this step must store the encoder's keys and values."""
     span_ends: Any
     """[T] in an image bucket: where in its sequence each token's image ends; otherwise 0."""
+    shared: Any
+    """[2, B] in a shared_decode bucket: each sequence's `RaggedBatch.shared_len`, then its
+    `shared_group`."""
     stamp: Any
     """[5]: the step's `order.Stamp`."""
 
@@ -96,7 +99,7 @@ class FieldMap(NamedTuple):
 def field_map(bucket: Bucket) -> FieldMap:
     seqs, tables, drafts = bucket.num_seqs, bucket.num_tables, bucket.num_drafts
     shapes = StepFields(
-        counts=(4,),
+        counts=(3,),
         rows=(seqs,),
         seq_lens=(seqs,),
         query_lens=(seqs,),
@@ -113,6 +116,7 @@ def field_map(bucket: Bucket) -> FieldMap:
         encoder_lens=(seqs if bucket.has_encoder else 0,),
         encoder_writes=(seqs if bucket.has_encoder else 0,),
         span_ends=(bucket.num_tokens if bucket.kind == "image" else 0,),
+        shared=(2, seqs if bucket.kind == "shared_decode" else 0),
         stamp=(len(Stamp._fields),),
     )
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()

@@ -313,12 +313,12 @@ class Sequence:
 class Members:
     """Distinct running sequences of one manager, and their rows."""
 
-    __slots__ = ("_vectors", "rows", "seqs", "shared_len")
+    __slots__ = ("_vectors", "rows", "seqs", "shared")
 
     def __init__(self, seqs: list[Sequence], rows: list[int]) -> None:
         self.seqs, self.rows = seqs, rows
-        self.shared_len: int | None = None
-        """The tokens at the start that all of them have in the same pages, once it is known."""
+        self.shared: np.ndarray | None = None
+        """What `find_shared_prefixes` has said of them, once it has been asked."""
         self._vectors: tuple[np.ndarray, np.ndarray] | None = None
 
     def vectors(self) -> tuple[np.ndarray, np.ndarray]:

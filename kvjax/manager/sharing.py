@@ -11,15 +11,11 @@ from kvjax.manager.offers import Offers, has_decoded
 from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.sequence import Rows, SequenceState
 from kvjax.manager.stats import TierStats
-from kvjax.planning.buckets import MIN_SHARED_SEQS
 from kvjax.prefix.holdings import Holdings
 from kvjax.prefix.keys import PrefixKey
 from kvjax.prefix.nodes import NEVER, Node
 from kvjax.prefix.resuming import keep, last_resumable, stop_keeping
 from kvjax.prefix.tree import Tree
-
-MIN_SHARED_TOKENS = 1024
-"""A shorter common prefix is not worth a pass of its own in attention."""
 
 
 class LowerTiers(Protocol):
@@ -157,22 +153,6 @@ class Sharing:
             last = min(end, known - 1) // self.page_size * self.page_size
             end = seq.branch_at if start < seq.branch_at <= end else last if start < last else end
         return chunk_end(spans, start, end) - start
-
-    def common_prefix(self, rows: list[int]) -> int:
-        """How many leading tokens these rows have in the same pages, if that is worth knowing."""
-        if len(rows) < MIN_SHARED_SEQS:
-            return 0
-        common = self.rows.states[rows[0]].holdings.anchor
-        for row in rows:
-            node = self.rows.states[row].holdings.anchor
-            while node is not common and node is not None and common is not None:
-                if node.end >= common.end:
-                    node = node.parent
-                else:
-                    common = common.parent
-            if node is None or common is None or common.end * self.page_size < MIN_SHARED_TOKENS:
-                return 0
-        return common.end * self.page_size
 
     # Publishing.
 

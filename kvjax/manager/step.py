@@ -58,7 +58,7 @@ class Step:
 
     @property
     def mode(self) -> ForwardMode:
-        return ForwardMode(int(self.inputs.field("counts")[3]))
+        return ForwardMode(int(self.inputs.field("counts")[2]))
 
     @property
     def num_tokens(self) -> int:

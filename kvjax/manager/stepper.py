@@ -9,6 +9,7 @@ from kvjax.manager.guard import Guard
 from kvjax.manager.inputs import StepInputs
 from kvjax.manager.overlap import Overlap
 from kvjax.manager.sequence import Members
+from kvjax.manager.shared_prefixes import NOTHING_SHARED, find_shared_prefixes
 from kvjax.manager.sharing import Sharing
 from kvjax.manager.upload import pack
 from kvjax.manager.work import Chunk, Work
@@ -72,12 +73,12 @@ class Stepper:
         if size:
             stamp, work.number = self.open.log.stamp(), self.open.log.number
             self.open.works.append(work)
-        shared_len = 0
+        shared = NOTHING_SHARED
         if work.num_tokens == size and self.buckets.has_shared_decode:
-            if members.shared_len is None:
-                members.shared_len = self.sharing.common_prefix(members.rows)
-            shared_len = members.shared_len
-        return work, *pack(work, tree, self.rows, self.buckets, shared_len, stamp)
+            if members.shared is None:
+                members.shared = find_shared_prefixes(self.rows, members.rows)
+            shared = members.shared
+        return work, *pack(work, tree, self.rows, self.buckets, shared, stamp)
 
     def commit(self, work: Work, accepted: PerSequence | None) -> None:
         paths, num_drafts = None, 0

@@ -21,7 +21,7 @@ from kvjax.prefix.rules.paged import PagedRule
 from kvjax.prefix.tree import Tree
 
 _EXTEND, _DECODE, _MIXED = map(int, (ForwardMode.EXTEND, ForwardMode.DECODE, ForwardMode.MIXED))
-_COUNTS, _STAMP = struct.Struct("4i"), struct.Struct(f"{len(Stamp._fields)}i")
+_COUNTS, _STAMP = struct.Struct("3i"), struct.Struct(f"{len(Stamp._fields)}i")
 
 Runs = Sequence[tuple[int, int, int]]
 """For each chunk: its index in the step, the first column that changes, and how many do."""
@@ -32,23 +32,25 @@ def pack(
     tree: Tree,
     rows: Rows,
     buckets: BucketIndex,
-    shared_len: int,
+    shared: np.ndarray,
     stamp: tuple[int, ...],
 ) -> tuple[StepInputs, Needs]:
     """Build a new array each time, since JAX may still be reading the previous step's."""
     size, (kind, mode) = len(work.rows), _kind_and_mode(work, tree)
-    num_shared, changes, num_entries = shared_len if kind == "decode" else 0, [], 0
+    changes, num_entries = [], 0
     for rule in tree.tables:
         runs, pages = _table_changes(work, rule) if work.chunks else ((), work.grown[rule.index])
         changes.append((rule, runs, pages))
         if len(pages) > num_entries * rule.width:
             num_entries = len(pages) // rule.width
-    needs = "shared_decode" if num_shared else kind, work.num_tokens, size, num_entries
+    if kind == "decode" and shared.size:
+        kind = "shared_decode"
+    needs = kind, work.num_tokens, size, num_entries
     layout = buckets.choose(needs)
 
     packed, at = np.zeros(layout.size, np.int32), layout.starts
     cells = packed.data
-    _COUNTS.pack_into(cells, 0, size, work.num_tokens, num_shared, mode)
+    _COUNTS.pack_into(cells, 0, size, work.num_tokens, mode)
     if stamp:
         _STAMP.pack_into(cells, 4 * at.stamp, *stamp)
     if work.vectors is not None:
@@ -60,6 +62,8 @@ def pack(
     if tree.states:
         _pack_states(work, tree, rows, packed, layout)
     inputs = StepInputs(packed, layout.bucket)
+    if layout.bucket.kind == "shared_decode":
+        inputs.field("shared")[:, :size] = shared
     if kind in ("wide", "image") or work.drafts or tree.encoders:
         _pack_rare_fields(work, tree, rows, inputs.unpack())
     packed.setflags(write=False)

@@ -33,13 +33,16 @@ class RaggedBatch:
     max_query_len: int = dataclasses.field(metadata={"static": True})
     """A bound on any sequence's queries. 1 means decode: token `i` belongs to sequence `i`."""
     shared_len: Array | None = None
-    """A scalar hint: every real sequence has the same pages for this many tokens."""
+    """A scalar or [B], as a hint: the sequences of a group have the same pages for this many
+    tokens. Decode then reads those once."""
     tree_mask: Array | None = None
     """[T, M]: whether a query may see each of its sequence's last `M` keys, on top of causality."""
     q_positions: Array | None = None
     """[T]: with `tree_mask`, the position by depth, which windows and chunks go by."""
     span_ends: Array | None = None
     """[T]: a query also sees its sequence's keys below this index, as inside an image; else 0."""
+    shared_group: Array | None = None
+    """[B], with `shared_len`: equal numbers mark a group. By default all sequences are one."""
 
     @property
     def query_lens(self) -> Array:

@@ -21,7 +21,7 @@ class Bucket:
 
     Kinds:
         decode: one token for each sequence.
-        shared_decode: the same, where all sequences start with the same long run of pages.
+        shared_decode: the same, where groups of sequences start with the same long run of pages.
         extend: any mix of prefill, decode and chains of drafts.
         wide: an extend step that also copies pages, or has unusually many table changes.
         tree: a wide step that verifies trees of drafts.

@@ -176,7 +176,7 @@ def ragged_batch(site: Site, causal: bool, sees_images: bool) -> RaggedBatch:
     assert site.table is not None
     kv_lens = batch.encoder_lens if retention.is_encoder else batch.seq_lens
     assert kv_lens is not None
-    is_shared = batch.bucket.kind == "shared_decode" and retention.is_full
+    shared = batch.shared if retention.is_full else None
     is_tree = batch.tree_mask is not None and causal
     return RaggedBatch(
         site.table.req_to_token,
@@ -184,7 +184,8 @@ def ragged_batch(site: Site, causal: bool, sees_images: bool) -> RaggedBatch:
         kv_lens,
         batch.query_start_loc,
         batch.bucket.max_query_len,
-        shared_len=batch.counts[2] if is_shared else None,
+        shared_len=None if shared is None else shared[:, 0],
+        shared_group=None if shared is None else shared[:, 1],
         tree_mask=batch.tree_mask if is_tree else None,
         q_positions=batch.positions if is_tree else None,
         span_ends=batch.span_ends if sees_images else None,

@@ -59,6 +59,9 @@ class Batch:
     """[B] likewise: whether this step must store the sequence's encoder keys and values."""
     span_ends: jax.Array | None
     """[T] in an image bucket: where in its sequence each token's image ends; otherwise 0."""
+    shared: jax.Array | None
+    """[B, 2] in a shared_decode bucket: the length of each sequence's common prefix, and a number
+    for the group that has it."""
     counts: jax.Array
     stamp: jax.Array
     in_step: jax.Array
@@ -69,7 +72,7 @@ class Batch:
     @property
     def num_seqs(self) -> jax.Array:
         """How many sequences are not padding; one number for each replica if there are several."""
-        return self.counts[0] if self._num_replicas == 1 else self.counts.reshape(-1, 4)[:, 0]
+        return self.counts[0] if self._num_replicas == 1 else self.counts.reshape(-1, 3)[:, 0]
 
     @property
     def query_lens(self) -> jax.Array:

@@ -91,6 +91,7 @@ def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket
         encoder_lens=fields.encoder_lens if bucket.has_encoder else None,
         encoder_writes=fields.encoder_writes > 0 if bucket.has_encoder else None,
         span_ends=fields.span_ends if bucket.kind == "image" else None,
+        shared=fields.shared.T if bucket.kind == "shared_decode" else None,
         counts=fields.counts,
         stamp=fields.stamp,
         in_step=records.has_begun(record, fields.stamp),

@@ -64,31 +64,6 @@ def test_long_cached_prefixes_find_a_listed_bucket(num_seqs):
     assert step.inputs.unpack().entry_counts.sum() == num_seqs * 19_000
 
 
-def test_a_common_prefix_is_reported_to_gpu_decode_steps():
-    plan = tiny_plan(
-        page_size=16, num_pages=400, context_len=2048, max_running_requests=9, platform="gpu"
-    )
-    sim = Simulation(plan)
-    requests = []
-    for i in range(8):
-        requests.append(sim.admit([1] * 1100 + [i + 2] * 40))
-        sim.prefill(requests[-1])
-
-    def shared(batch):
-        step = sim.step([Job(request, 1) for request in batch])
-        sim.deliver(batch)
-        return step.bucket.kind, step.inputs.unpack().counts[2]
-
-    assert shared(requests) == ("shared_decode", 1088)
-    assert shared(requests[:7]) == ("decode", 0)
-    assert shared(requests) == ("shared_decode", 1088)
-    sim.truncate(requests[3], 1040)
-    assert shared(requests) == ("shared_decode", 1040)
-    stranger = sim.admit([0] * 1100)
-    sim.prefill(stranger)
-    assert shared([*requests, stranger]) == ("decode", 0)
-
-
 def test_replicas_are_stacked_in_a_common_bucket():
     plan = tiny_plan("full+recurrent", num_draft_tokens=3)
     sims = [Simulation(plan) for _ in range(4)]

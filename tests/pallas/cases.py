@@ -90,6 +90,8 @@ class AttentionCase(PoolCase):
     scale: float | None = None
     sinks: bool = False
     shared_len: int | None = None
+    groups: tuple[int, ...] = ()
+    """For each sequence, whose prefix it has. Group `g`'s is `shared_len + 37 * g` long."""
     tree: int = 0
     """The width of a tree mask; each sequence's queries form a random tree."""
     alibi: bool = False
@@ -123,10 +125,10 @@ class AttentionProblem:
             kv_lens,
             starts,
             1 if decode else case.max_query_len or num_tokens,
-            shared_len=None if case.shared_len is None else np.int32(case.shared_len),
             tree_mask=self._tree_mask if case.tree else None,
             q_positions=self._positions if case.tree else None,
             span_ends=self._span_ends if case.spans else None,
+            **self._hints(),
         )
         self.arrays = {"page_offset": np.int32(self._layer_pages), **case.scales}
         if case.sinks:
@@ -148,11 +150,16 @@ class AttentionProblem:
         self._table = np.full(shape, self._stale, np.int32)
         self._rows = rng.permutation(shape[0])[: len(kv_lens)].astype(np.int32)
         self._rows[len(case.seqs) :] = 0
-        self._shared_kv = case.random_kv(rng, case.shared_len or 0)
-        self._shared_pages = self._take((case.shared_len or 0) // case.page_size)
+        lens = (
+            [case.shared_len + 37 * g for g in range(max(case.groups) + 1)] if case.groups else []
+        )
+        self._prefixes = [
+            (case.random_kv(rng, length), self._take(length // case.page_size))
+            for length in lens or [case.shared_len or 0]
+        ]
         slots = 2 * self._layer_pages * case.page_size
         self._k, self._v = (
-            poison((slots, *x.shape[1:]), case.stored_dtype, rng) for x in self._shared_kv
+            poison((slots, *x.shape[1:]), case.stored_dtype, rng) for x in self._prefixes[0][0]
         )
         self.q = poison((num_tokens, case.q_heads, case.head_dim), DTYPES[case.dtype], rng)
         self.expected = np.zeros((*self.q.shape[:2], self._v.shape[2]))
@@ -164,6 +171,12 @@ class AttentionProblem:
         self._tree_mask = np.zeros((num_tokens, case.tree), bool)
         self._positions = np.zeros(num_tokens, np.int32)
 
+    def _hints(self):
+        if not self.case.groups:
+            return {"shared_len": self.case.shared_len}
+        groups = np.int32([*self.case.groups, *[0] * self.case.pad_seqs])
+        return {"shared_len": self.case.shared_len + 37 * groups, "shared_group": 9 - groups}
+
     def _take(self, count):
         return [self._free.pop() for _ in range(count)]
 
@@ -171,11 +184,12 @@ class AttentionProblem:
         case, size = self.case, self.case.page_size
         visible, distances = self._visibility(tokens, num_keys)
         k, v = case.random_kv(self._rng, num_keys)
-        for own, shared in zip((k, v), self._shared_kv, strict=True):
+        shared_kv, shared_pages = self._prefixes[case.groups[index] if case.groups else 0]
+        for own, shared in zip((k, v), shared_kv, strict=True):
             own[: len(shared)] = shared
         v_scale = case.k_scale if case.latent else case.v_scale
         k, v = quantize(k, case.stored_dtype, case.k_scale), quantize(v, case.stored_dtype, v_scale)
-        pages = self._shared_pages + self._take(-(-num_keys // size) - len(self._shared_pages))
+        pages = shared_pages + self._take(-(-num_keys // size) - len(shared_pages))
         # Pages that every query has left behind may have been freed and reused.
         first = visible.any(axis=0).argmax() if num_keys else 0
         self._table[self._rows[index], first // size : len(pages)] = pages[first // size :]

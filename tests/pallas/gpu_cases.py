@@ -7,6 +7,7 @@ from tests.pallas.cases import AttentionCase, TableCase, WriteCase
 _UNEVEN = ((1, 2100), (1, 3), (1, 640), (1, 129), (1, 1000))
 _MIXED = ((1, 900), (150, 150), (0, 0), (1, 1), (40, 700), (2, 33))
 _SHARING = tuple((1, 520 + 11 * i) for i in range(19))
+_GROUPS = {"shared_len": 270, "groups": (1, 0, 1, 2, 1, 1, 0, 1, 3, 1, 3, 3)}
 _FP8 = {"kv_dtype": "fp8_e4m3", "k_scale": 0.02, "v_scale": 0.05}
 _MLA = {"latent": True, "head_dim": 576, "v_head_dim": 512, "scale": 0.05}
 _PACKED = {"packed": True, "backends": ("gpu", "sm80")}
@@ -20,6 +21,8 @@ ATTENTION = [
     AttentionCase("small-pages", seqs=_MIXED[2:], page_size=3, head_dim=72, window=200),
     AttentionCase("wide-group", seqs=_UNEVEN[1:4], q_heads=71, **_MLA),
     AttentionCase("long-prefix", seqs=_SHARING, shared_len=515, q_heads=10, sinks=True, lse=True),
+    AttentionCase("prefixes", seqs=_SHARING[:12], q_heads=64, sinks=True, lse=True, **_GROUPS),
+    AttentionCase("prefixes-mla", seqs=_SHARING[:12], q_heads=16, **_MLA, **_GROUPS),
     AttentionCase("wide-tree", seqs=((40, 300), (5, 140), (50, 50)), tree=40, page_size=24),
     AttentionCase("head-512", seqs=_MIXED[2:], head_dim=512, q_heads=16),
     AttentionCase("packed", seqs=_UNEVEN[1:4], kv_heads=3, q_heads=6, **_PACKED),

@@ -43,9 +43,9 @@ def decode_problem(lens, *, head_dim=128, dtype=jnp.bfloat16, **hints):
 def keys_read_by_workers(lens, window=None, **hints):
     """In whole blocks, and the size of a block."""
     (q, pages, batch), options = decode_problem(lens, **hints), AttentionOptions(1.0, window=window)
-    config = choose_config(jnp.zeros(q.shape, q.dtype), pages, batch, options)
-    workers, tiles = jax.device_get(
-        jax.jit(schedule, static_argnums=(0, 1))(config, len(lens), batch, options)
+    config = choose_config(q := jnp.zeros(q.shape, q.dtype), pages, batch, options)
+    workers, tiles, _ = jax.device_get(
+        jax.jit(schedule, static_argnums=0)(config, q, batch, options)
     )
     tiles, blocks = Tile(*tiles.T), []
     for index, worker in enumerate(map(Worker._make, workers)):
@@ -70,7 +70,7 @@ def blocks_from_memory(seqs, cached_blocks, head_dim=128, **changes):
     q = np.broadcast_to(np.zeros((), jnp.bfloat16), (starts[-1], 32, head_dim))
     options = AttentionOptions(1.0)
     config = dataclasses.replace(choose_config(q, pages, batch, options), **changes)
-    tables = jax.jit(schedule, static_argnums=(0, 1))(config, len(q), batch, options)
+    tables = jax.jit(schedule, static_argnums=0)(config, q, batch, options)[:2]
     reads = []
     for index in range(config.workers):
         parts = parts_of_worker(config, index, *jax.device_get(tables))
@@ -166,6 +166,13 @@ def test_a_window_costs_the_same_at_any_length():
 def test_a_shared_prefix_is_read_once_for_many_sequences():
     keys, _ = keys_read_by_workers([8192 + 256] * 32, shared_len=np.int32(8192))
     assert keys.sum() == 8192 + 32 * 256
+
+
+def test_each_group_reads_its_prefix_once_wherever_its_sequences_stand():
+    groups = np.arange(32, dtype=np.int32) % 5
+    hints = {"shared_len": np.int32([8192, 4096, 0, 1024, 8192])[groups], "shared_group": groups}
+    keys, _ = keys_read_by_workers([8448] * 32, **hints)
+    assert keys.sum() == 32 * 8448 - (6 * 8192 + 6 * 4096 + 5 * 1024 + 5 * 8192)
 
 
 @pytest.mark.parametrize(

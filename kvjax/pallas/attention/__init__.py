@@ -186,7 +186,12 @@ def check_batch(batch: RaggedBatch, num_tokens: int, page_size: int, causal: boo
     if (mask is None) != (positions is None) or (mask is not None and not causal):
         raise InvalidArgumentError("tree_mask and q_positions go together, and need causal=True.")
     if shared_len is not None:
-        shared_len = as_indices("shared_len", shared_len, (), low=0, high=capacity)
+        shape = rows.shape if np.ndim(shared_len) else ()
+        shared_len = as_indices("shared_len", shared_len, shape, low=0, high=capacity)
+    if (group := batch.shared_group) is not None:
+        if shared_len is None:
+            raise InvalidArgumentError("shared_group needs shared_len.")
+        group = as_indices("shared_group", group, rows.shape)
     if mask is not None:
         mask = as_mask("tree_mask", mask, (num_tokens, None))
         positions = as_indices("q_positions", positions, (num_tokens,), low=0)
@@ -195,7 +200,7 @@ def check_batch(batch: RaggedBatch, num_tokens: int, page_size: int, causal: boo
             raise InvalidArgumentError("span_ends needs causal=True.")
         ends = as_indices("span_ends", ends, (num_tokens,), low=0, high=capacity)
     return RaggedBatch(
-        table, rows, kv_lens, starts, max_query_len, shared_len, mask, positions, ends
+        table, rows, kv_lens, starts, max_query_len, shared_len, mask, positions, ends, group
     )
 
 

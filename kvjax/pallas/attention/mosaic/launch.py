@@ -62,13 +62,13 @@ def launch_attention(
 ) -> Attended:
     """Run `kernel(config, options, inputs, outputs, scratch)` in every thread block."""
     num_tokens, num_heads, _ = q.shape
-    workers, tiles = schedule(config, num_tokens, batch, options)
+    workers, tiles, queries = schedule(config, q, batch, options)
     inputs = Inputs(
         workers=workers,
         tiles=tiles,
         table=batch.table,
         page_offset=page_offset.reshape(1),
-        q=q,
+        q=queries,
         pools=[pool.reshape(pages.num_pages * pages.page_size, -1) for pool in pages.buffers],
         k_scale=_by_query_head(options.k_scale, num_heads),
         v_scale=_by_query_head(options.v_scale, num_heads),

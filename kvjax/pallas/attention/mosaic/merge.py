@@ -1,4 +1,4 @@
-"""Merging the parts of the tiles that several workers computed, and of a shared prefix."""
+"""Merging the parts of the tiles that several workers computed, and of shared prefixes."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.attention.mosaic.config import Config
-from kvjax.pallas.attention.mosaic.schedule import Tile, Worker, num_shared_tiles, read_row
+from kvjax.pallas.attention.mosaic.schedule import Tile, Worker, read_row
 from kvjax.pallas.attention.mosaic.softmax import NO_KEYS, Outputs, State, log_sum_exp
 
 _VECTOR = 4
@@ -58,9 +58,10 @@ class _Merger(NamedTuple):
         if config.shares_prefix:
             share = read_row(Worker, self.workers, 0).share
             size = jnp.int32(config.tile_tokens)
-            tile = read_row(Tile, self.tiles, num_shared_tiles(config, self.out.shape[0]) + token)
-            prefix = read_row(Tile, self.tiles, lax.div(token, size))
-            sources = [(tile, token * 0), (prefix, lax.rem(token, size))]
+            tile = read_row(Tile, self.tiles, token)
+            prefix = read_row(Tile, self.tiles, lax.div(jnp.maximum(tile.prefix, 0), size))
+            offset = jnp.where(tile.prefix < 0, size, lax.rem(tile.prefix, size))
+            sources = [(tile, token * 0), (prefix, offset)]
             is_needed = tile.slot >= 0
         else:
             # A split tile is merged in the name of the worker that has its first part.

@@ -29,7 +29,7 @@ class Tile(NamedTuple):
     """A row of the tile table."""
 
     token: Array
-    """The first of its tokens."""
+    """The first of its tokens, among `Schedule.queries`."""
     num_tokens: Array
     row: Array
     """Of the page table."""
@@ -44,6 +44,9 @@ class Tile(NamedTuple):
     end_unit: Array
     slot: Array
     """Where its first part goes among the partial results, or -1 if it gives the output itself."""
+    prefix: Array
+    """If other tiles have done a shared prefix for its token: that token's place in them, as
+    `tile * tile_tokens + offset`. Otherwise -1."""
 
 
 class Worker(NamedTuple):
@@ -66,6 +69,14 @@ class Part(NamedTuple):
     """Where its result goes among the partial results, or -1 for the output."""
     has_sinks: Array
     """True for exactly one of the parts that a token is in."""
+
+
+class Schedule(NamedTuple):
+    workers: Array
+    tiles: Array
+    """int32 tables of `Worker`s and of `Tile`s."""
+    queries: Array
+    """The step's own, and for shared prefixes a second copy in which each group lies together."""
 
 
 Row = TypeVar("Row", Tile, Worker)
@@ -122,11 +133,6 @@ def _reorder(worker: Worker, tiles: Any, begin: Array) -> Callable[[Array], Arra
     return in_order
 
 
-def num_shared_tiles(config: Config, num_tokens: int) -> int:
-    """Tiles that attend many sequences' tokens to their common prefix. They come first."""
-    return -(-num_tokens // config.tile_tokens) if config.shares_prefix else 0
-
-
 def num_slots(config: Config, num_tokens: int) -> int:
     """Tokens' worth of partial results.
 
@@ -137,13 +143,11 @@ def num_slots(config: Config, num_tokens: int) -> int:
     return later + (2 * num_tokens if config.shares_prefix else later)
 
 
-def schedule(
-    config: Config, num_tokens: int, batch: RaggedBatch, options: AttentionOptions
-) -> tuple[Array, Array]:
-    """The int32 tables of `Worker`s and of `Tile`s."""
-    tiles = _query_tiles(config, num_tokens, batch, options)
+def schedule(config: Config, q: Array, batch: RaggedBatch, options: AttentionOptions) -> Schedule:
+    tiles = _query_tiles(config, len(q), batch, options)
     if config.shares_prefix:
-        tiles = _split_off_prefix(config, num_tokens, batch, tiles)
+        tiles, order = _split_off_prefixes(config, batch, tiles)
+        q = q.at[order].get(mode="promise_in_bounds")
     blocks = _ceil_div(tiles.end_key - tiles.first_key, config.block)
     units = jnp.where(tiles.num_tokens > 0, 1 + blocks, 0)
     end_unit = _running_total(units)
@@ -153,8 +157,8 @@ def schedule(
     owner = lax.div(first_unit, share)
     is_split = end_unit > (owner + 1) * share
     if config.shares_prefix:
-        has_prefix = (tiles.num_tokens[0] > 0) & (tiles.end_key > 0)
-        slot = jnp.where(is_split | has_prefix, tiles.slot, -1)
+        is_prefix = tiles.token >= len(q) // 2
+        slot = jnp.where(is_split | is_prefix | (tiles.prefix >= 0), tiles.slot, -1)
     else:
         slot = jnp.where(is_split, (config.workers + owner) * config.tile_tokens, -1)
     tiles = tiles._replace(first_unit=first_unit, end_unit=end_unit, slot=slot)
@@ -163,7 +167,7 @@ def schedule(
     end = jnp.minimum(begin + share, end_unit[-1])
     first_tile = (end_unit[None] <= begin).sum(axis=1, dtype=jnp.int32)
     end_tile = (first_unit[None] < end).sum(axis=1, dtype=jnp.int32)
-    return _table(Worker(first_tile, end_tile, share)), _table(tiles)
+    return Schedule(_table(Worker(first_tile, end_tile, share)), _table(tiles), q)
 
 
 def _query_tiles(
@@ -198,8 +202,8 @@ def _query_tiles(
         end_key = jnp.maximum(end_key, span_ends.max(axis=1))
     end_key = jnp.clip(end_key, 0, kv_len)
     row = jnp.clip(batch.rows[sequence], 0, len(batch.table) - 1)
-    unset = jnp.zeros_like(token)
-    return Tile(token, count, row, position, first_key, end_key, kv_len, unset, unset, unset)
+    unset = [jnp.full_like(token, -1)] * 4
+    return Tile(token, count, row, position, first_key, end_key, kv_len, *unset)
 
 
 def _deal(num_tiles: Array, size: int, workers: int) -> Array:
@@ -218,23 +222,51 @@ def _deal(num_tiles: Array, size: int, workers: int) -> Array:
     return jnp.where(used, round_ * workers + place_in_round(worker, round_), 0)
 
 
-def _split_off_prefix(config: Config, num_tokens: int, batch: RaggedBatch, own: Tile) -> Tile:
-    """Start the decode tiles after the shared prefix, and put the prefix's tiles before them."""
-    assert batch.shared_len is not None
-    num_real = batch.query_start_loc[-1]
-    real = own.token < num_real
-    length = jnp.min(jnp.where(real, jnp.minimum(own.end_key, batch.shared_len), 2**31 - 1))
-    worthwhile = (num_real > 1) & (length >= _MIN_SHARED_BLOCKS * config.block)
-    length = jnp.where(worthwhile, _round_down(length, config.piece), 0)
+def _split_off_prefixes(config: Config, batch: RaggedBatch, own: Tile) -> tuple[Tile, Array]:
+    """Start each decode tile after its group's prefix, and add tiles for the prefixes.
 
-    first_slot = config.workers * config.tile_tokens
-    own = own._replace(first_key=jnp.where(real, length, 0), slot=first_slot + own.token)
-    token = jnp.arange(num_shared_tiles(config, num_tokens), dtype=jnp.int32) * config.tile_tokens
-    count = jnp.where(worthwhile, jnp.clip(num_real - token, 0, config.tile_tokens), 0)
-    zero, end = token * 0, token * 0 + length
-    slot = first_slot + num_tokens + token
-    shared = Tile(token, count, zero + own.row[0], end, zero, end, zero, zero, zero, slot)
-    return Tile(*map(jnp.concatenate, zip(shared, own, strict=True)))
+    Also returns the token that each of `Schedule.queries` is. Comparing all pairs of tokens takes
+    a few fused kernels, where sorting them would take more.
+    """
+    assert batch.shared_len is not None
+    token, size, num_tokens = own.token, config.tile_tokens, len(own.token)
+    group = 0 if batch.shared_group is None else batch.shared_group
+    hint, group = (
+        jnp.broadcast_to(each, batch.rows.shape).at[token].get(mode="clip")
+        for each in (batch.shared_len, group)
+    )
+
+    def count(pairs: Array) -> Array:
+        return pairs.sum(axis=1, dtype=jnp.int32)
+
+    hint, is_earlier = jnp.minimum(hint, own.end_key), token[None] < token[:, None]
+    shares = hint >= _MIN_SHARED_BLOCKS * config.block
+    is_with = (group[None] == group[:, None]) & shares[None] & shares[:, None]
+    members, rank = count(is_with), count(is_with & is_earlier)
+    length = jnp.where(is_with, hint[None], hint[:, None]).min(axis=1)
+    length = jnp.where(members > 1, _round_down(length, config.piece), 0)
+
+    # Groups lie in the order of their first tokens, and every `size`-th member opens a tile.
+    leader = jnp.where(is_with, token[None], token[:, None]).min(axis=1)
+    is_before = leader[None] < leader[:, None]
+    opens = (length > 0) & (rank % size == 0)
+    place, tile = count(is_before) + rank, count(is_before & opens[None]) + rank // size
+    first_slot = config.workers * size
+    prefix = jnp.where(length > 0, (num_tokens + tile) * size + rank % size, -1)
+    own = own._replace(first_key=length, slot=first_slot + token, prefix=prefix)
+
+    # No group has more tiles than two thirds of its members, unless a tile is a single token.
+    numbers = token[: num_tokens if size == 1 else 2 * num_tokens // 3]
+    is_opener = opens[None] & (tile[None] == numbers[:, None])
+    first, num_members, row, end = (
+        jnp.where(is_opener, each[None], 0).sum(axis=1, dtype=jnp.int32)
+        for each in (place, jnp.minimum(members - rank, size), own.row, length)
+    )
+    first, zero = num_tokens + first, jnp.zeros_like(first)
+    rest = zero, zero, zero, first_slot + first, zero - 1
+    shared = Tile(first, num_members, row, end, zero, end, *rest)
+    order = jnp.where(place[None] == token[:, None], token[None], 0).sum(axis=1, dtype=jnp.int32)
+    return Tile(*map(jnp.concatenate, zip(own, shared, strict=True))), jnp.append(token, order)
 
 
 def _running_total(counts: Array) -> Array:

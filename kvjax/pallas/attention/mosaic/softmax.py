@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
     table: ops.Ref
     page_offset: ops.Ref
     q: ops.Ref
-    """[T, Hq, D]"""
+    """[T, Hq, D]: `Schedule.queries`."""
     pools: list[ops.Ref]
     """Each has a row for every slot."""
     k_scale: ops.Ref | None
