@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 _PEERS = ("SGLang Triton", "FlashAttention-3", "FlashMLA", "torch")
 _TITLES = {
     "decode": "Decode",
-    "shared": "Shared prefix",
+    "shared": "Shared prefixes,",
     "prefill": "Prefill",
     "options": "",
     "mla": "MLA",
@@ -23,7 +23,6 @@ _TITLES = {
     "write": "KV write",
     "index": "",
 }
-_FLOOR, _BYTES_PER_US = "its bytes at 3.2 TB/s", 3.2e6
 _TABLE = re.compile(r"(?<=<!-- gpu table -->\n).*(?=<!-- end of gpu table -->)", re.DOTALL)
 
 
@@ -41,6 +40,8 @@ class Row(NamedTuple):
 def make_rows(cases: list[dict[str, Any]]) -> list[Row]:
     """A row for each case and peer. Decode cases of one batch, or one kernel, share a row."""
     pairs = collections.defaultdict(list)
+    decodes = [case for case in cases if case["group"] == "decode" and "us" in case]
+    bytes_per_us = max((case["bytes"] / case["us"]["kvjax"] for case in decodes), default=0)
     for case in cases:
         times, is_decode = case.get("us", {}), case["group"] == "decode"
         name = case["name"].split(",")[0] if is_decode else case["name"]
@@ -50,8 +51,9 @@ def make_rows(cases: list[dict[str, Any]]) -> list[Row]:
         for peer in filter(times.__contains__, _PEERS):
             for label in (work, "Decode, all cases") if is_decode else (work,):
                 pairs[label, peer].append((times["kvjax"], times[peer]))
-        if case["group"] == "wide" and times:
-            pairs[work, _FLOOR].append((times["kvjax"], case["bytes"] / _BYTES_PER_US))
+        if case["group"] in ("wide", "shared") and times and bytes_per_us:
+            floor = f"its bytes at {bytes_per_us / 1e6:.1f} TB/s"
+            pairs[work, floor].append((times["kvjax"], case["bytes"] / bytes_per_us))
         if "kvjax fp8" in times:
             label = "Decode, 256 MB or more" if is_decode else work
             pairs[f"{label}, fp8 pool", "kvjax, bf16"].append((times["kvjax fp8"], times["kvjax"]))
