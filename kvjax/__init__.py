@@ -33,6 +33,7 @@ from kvjax.metrics import PrometheusCollector
 from kvjax.planning import (
     MHA,
     MLA,
+    IndexKeys,
     LayerSpec,
     ModelSpec,
     Plan,
@@ -49,15 +50,17 @@ from kvjax.prefix.radix_cache import RadixCache
 
 if TYPE_CHECKING:
     from kvjax.pallas import backends_used, get_last_loc, merge_attention, write_cache_indices
-    from kvjax.pools.attention import attend, select_tokens
+    from kvjax.pools.attention import attend
     from kvjax.pools.batch import Batch, compute_position, fill_token_ids
     from kvjax.pools.cache import KVCache
+    from kvjax.pools.compression import compress
     from kvjax.pools.device import plan
     from kvjax.pools.mamba import LayerState, MambaPool
     from kvjax.pools.mha import DoubleSparseTokenToKVPool, MHATokenToKVPool
     from kvjax.pools.mla import MLATokenToKVPool, NSATokenToKVPool
     from kvjax.pools.ragged_inputs import ragged_paged_attention_inputs
     from kvjax.pools.recurrent import causal_conv, gated_delta, ssd
+    from kvjax.pools.selection import select_tokens
     from kvjax.pools.table import ReqToTokenPool
     from kvjax.tiers import Tiers
 
@@ -77,6 +80,7 @@ __all__ = [
     "DoubleSparseTokenToKVPool",
     "EncoderInput",
     "ForwardMode",
+    "IndexKeys",
     "InterruptedCallError",
     "InvalidArgumentError",
     "KVCache",
@@ -118,6 +122,7 @@ __all__ = [
     "attend",
     "backends_used",
     "causal_conv",
+    "compress",
     "compute_position",
     "content_digest",
     "fill_token_ids",
@@ -134,15 +139,17 @@ __all__ = [
 
 _DEVICE_HALF = {
     "kvjax.pallas": ("backends_used", "get_last_loc", "merge_attention", "write_cache_indices"),
-    "kvjax.pools.attention": ("attend", "select_tokens"),
+    "kvjax.pools.attention": ("attend",),
     "kvjax.pools.batch": ("Batch", "compute_position", "fill_token_ids"),
     "kvjax.pools.cache": ("KVCache",),
+    "kvjax.pools.compression": ("compress",),
     "kvjax.pools.device": ("plan",),
     "kvjax.pools.mamba": ("LayerState", "MambaPool"),
     "kvjax.pools.mha": ("DoubleSparseTokenToKVPool", "MHATokenToKVPool"),
     "kvjax.pools.mla": ("MLATokenToKVPool", "NSATokenToKVPool"),
     "kvjax.pools.ragged_inputs": ("ragged_paged_attention_inputs",),
     "kvjax.pools.recurrent": ("causal_conv", "gated_delta", "ssd"),
+    "kvjax.pools.selection": ("select_tokens",),
     "kvjax.pools.table": ("ReqToTokenPool",),
     "kvjax.tiers": ("Tiers",),
 }

@@ -25,6 +25,7 @@ def test_the_report_replaces_the_table_and_keeps_losses(tmp_path, monkeypatch):
     cases = [
         {
             "group": "decode",
+            "bytes": 1000,
             "name": f"1 x 1k, page {page}",
             "us": {"kvjax": 10, "FlashAttention-3": us},
         }

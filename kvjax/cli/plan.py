@@ -10,6 +10,7 @@ from rich.table import Table
 
 from kvjax.errors import PlanError, UnsupportedError
 from kvjax.planning import ModelSpec, Plan
+from kvjax.planning.dtypes import NUMBER_FORMATS
 from kvjax.planning.report import itemize, requests_that_fit
 from kvjax.planning.sizes import format_bytes, parse_count
 from kvjax.planning.sizing import TYPICAL_LEN
@@ -35,7 +36,7 @@ def plan(
     kv_dtype: Annotated[
         str, _option("float32, float16, bf16, fp8_e4m3, fp8_e5m2, fp4 or auto.")
     ] = "bf16",
-    page_size: Annotated[int, _option("Tokens per page.")] = 16,
+    page_size: Annotated[int | None, _option("Tokens per page; usually 16.")] = None,
     platform: Annotated[
         str | None, _option("cpu, gpu, or a TPU: tpu-v4, -v5e, -v5p, -v6e, -v7x or -v8i.")
     ] = None,
@@ -127,6 +128,7 @@ def _summarize(plan: Plan, length: int) -> dict[str, Any]:
     )
     return {
         **{name: getattr(plan, name) for name in copied.split()},
+        "declared_kv_dtype": plan.specs[0].declared_kv_dtype or None,
         "unused_bytes": (plan.budget_bytes or plan.total_bytes) - plan.total_bytes,
         "request_len": length,
         "requests_that_fit": requests_that_fit(plan, length),
@@ -143,6 +145,12 @@ def _print(model: str, summary: dict[str, Any]) -> None:
     console.print(_items_table(summary))
     columns = summary.get("compare", {summary["kv_dtype"]: summary})
     console.print(_capacity_table(columns, summary))
+    if declared := summary["declared_kv_dtype"]:
+        is_ours = declared in NUMBER_FORMATS
+        remedy = "--kv-dtype auto follows it" if is_ours else "kvjax does not have that format"
+        console.print(
+            f"The checkpoint declares a KV cache in {declared}; {remedy}.", soft_wrap=True
+        )
     for name, column in columns.items():
         if "error" in column:
             console.print(f"{name}: {column['error']}", soft_wrap=True)

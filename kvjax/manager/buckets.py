@@ -26,7 +26,7 @@ _MAX_PADDING = 16
 class BucketIndex:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        by_kind = {kind: [b for b in plan.buckets if b.kind == kind] for kind in _SERVED_BY}
+        by_kind = {kind: [b for b in plan.all_buckets if b.kind == kind] for kind in _SERVED_BY}
         self._layouts = {kind: list(map(field_map, buckets)) for kind, buckets in by_kind.items()}
         self._sizes = {kind: [b.num_tokens for b in buckets] for kind, buckets in by_kind.items()}
         self.has_shared_decode = bool(by_kind["shared_decode"])

@@ -71,7 +71,7 @@ def _join_upwards(below: dict[Node, list[_Group]], least: int) -> list[_Group]:
 
 def _join(groups: list[_Group], num_columns: int) -> list[_Group]:
     """A sequence is in one group, so those that join a larger one give up their longer prefix."""
-    staying, joining = [], []
+    staying, joining = list[_Group](), list[_Group]()
     for group in groups:
         gains = len(group.members) * num_columns > group.saving
         (joining if gains else staying).append(group)

@@ -180,7 +180,7 @@ def stack_inputs(steps: Iterable[Step]) -> StepInputs:
     steps = list(steps)
     if not steps or not all(isinstance(step, Step) for step in steps):
         raise InvalidArgumentError("stack_inputs takes one Step per replica; see prepare([], []).")
-    if any(step.plan.buckets != steps[0].plan.buckets for step in steps):
+    if any(step.plan.all_buckets != steps[0].plan.all_buckets for step in steps):
         raise InvalidArgumentError("The steps come from managers with different plans.")
     bucket = steps[0]._stepper.buckets.choose_common([step._needs for step in steps])
     return StepInputs(np.stack([repack(step.inputs, bucket) for step in steps]), bucket)

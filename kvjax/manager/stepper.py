@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from kvjax.errors import InvalidArgumentError
+from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.manager.buckets import BucketIndex, Needs
 from kvjax.manager.drafts import PerSequence, read_accepted, read_drafts
 from kvjax.manager.guard import Guard
@@ -42,6 +42,11 @@ class Stepper:
         checked, replaced, newest_open = None, [], 0
         if drafts is not None or draft_parents is not None:
             checked = read_drafts(drafts, draft_parents, size, plan.num_draft_tokens)
+            if not plan.allows_trees and any(each.is_tree for each in checked or ()):
+                raise UnsupportedError(
+                    "This model pools or chooses neighbouring tokens together, so its drafts "
+                    "cannot branch. Leave out draft_parents."
+                )
         if self.open.works:
             replaced = self.open.overlapping(members.rows)
             newest_open = max((w.number for w in self.open.works if w not in replaced), default=0)

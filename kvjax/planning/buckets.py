@@ -8,6 +8,8 @@ BucketKind = Literal["decode", "shared_decode", "extend", "wide", "tree", "image
 
 MIN_SHARED_SEQS = 8
 """Below this many sequences, reading a shared prefix once saves less than merging costs."""
+USUAL_STEP_TOKENS = 16_384
+"""Larger steps gain no speed, and their activations can exceed the memory that is left."""
 
 
 def record_size(platform: str) -> int:
@@ -74,6 +76,7 @@ class StepLimits:
     num_draft_tokens: int
     has_encoder: bool
     shared_prefix: bool
+    allows_trees: bool = True
     has_images: bool = False
     owner: tuple[int, ...] = ()
 
@@ -89,13 +92,22 @@ def list_buckets(limits: StepLimits) -> tuple[Bucket, ...]:
     shapes = _shapes(limits, _ladder(16, limits.max_tokens, 2))
     buckets += [_bucket(limits, "extend", *shape) for shape in shapes]
     buckets += _wide_buckets(limits, "wide", _ladder(32, limits.max_tokens, 8))
-    if limits.num_draft_tokens > 1:
+    if limits.num_draft_tokens > 1 and limits.allows_trees:
         verify = min(limits.max_tokens, max_seqs * (limits.num_draft_tokens + 1))
         sizes = sorted({*_ladder(16, verify, 2), *_ladder(verify, limits.max_tokens, 8)})
         buckets += _wide_buckets(limits, "tree", sizes)
     if limits.has_images:
         buckets += _wide_buckets(limits, "image", _ladder(256, limits.max_tokens, 2))
     return tuple(buckets)
+
+
+def usual_buckets(buckets: tuple[Bucket, ...]) -> tuple[Bucket, ...]:
+    """Those that decode steps, and other steps of up to `USUAL_STEP_TOKENS`, can take."""
+    ends: dict[BucketKind, int] = {}
+    for bucket in buckets:
+        if bucket.num_tokens >= USUAL_STEP_TOKENS and not bucket.is_decode:
+            ends.setdefault(bucket.kind, bucket.num_tokens)
+    return tuple(b for b in buckets if b.num_tokens <= ends.get(b.kind, b.num_tokens))
 
 
 def _ladder(first: int, last: int, factor: int) -> list[int]:

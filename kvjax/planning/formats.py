@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import Self
+from typing import ClassVar, Self
 
 from kvjax.errors import InvalidArgumentError, PlanError, UnsupportedError
 from kvjax.planning.dtypes import NUMBER_FORMATS, UNQUANTIZED, canonical_dtype
@@ -11,6 +11,7 @@ from kvjax.planning.limits import MAX_CONTEXT_LEN, MAX_INDEX, MAX_WIDTH, check_i
 from kvjax.planning.number_formats.base import NumberFormat
 from kvjax.planning.number_formats.floats import BF16, FP8_E4M3
 from kvjax.planning.number_formats.fp8_blocks import FP8IndexKey, FP8LatentRow
+from kvjax.planning.number_formats.fp8_powers import FP8PowerRow
 
 
 def check_fields(instance: object, low: int, high: int, *names: str) -> None:
@@ -22,6 +23,11 @@ def check_fields(instance: object, low: int, high: int, *names: str) -> None:
 class Format(abc.ABC):
     """Lists a layer's fields. Buffers, bytes, writes and reads all follow from that list."""
 
+    is_state: ClassVar[bool] = False
+    """Whether a slot belongs to a whole sequence, and not to one token."""
+    is_kv: ClassVar[bool] = True
+    """Whether it counts towards `Plan.bytes_per_token`."""
+
     @abc.abstractmethod
     def fields(self, number: NumberFormat) -> tuple[Field, ...]:
         """What is stored when the kv dtype is `number`. Keys and values come first."""
@@ -32,13 +38,8 @@ class Format(abc.ABC):
 
     @property
     def heads(self) -> Heads | None:
-        """Where attention finds its keys and values. Recurrent state has none."""
+        """Where attention finds its keys and values, if the format has any."""
         return None
-
-    @property
-    def is_state(self) -> bool:
-        """Whether a slot belongs to a whole sequence, and not to one token."""
-        return self.heads is None
 
     @property
     def default_top_k(self) -> int | None:
@@ -111,6 +112,8 @@ class MLA(Format):
     """Whether NSA in fp8 keeps a scale per 128 latent values and bf16 rope, or plain fp8 rows."""
     fp8_index: bool = True
     """Whether index keys are fp8 with a scale per 128 values, or unquantised."""
+    rope_in_value: bool = False
+    """Whether the whole row is the value, as in DeepSeek-V4, whose packed row is another."""
 
     def __post_init__(self) -> None:
         check_fields(self, 1, MAX_WIDTH, "kv_lora_rank")
@@ -118,17 +121,20 @@ class MLA(Format):
         check_fields(self, 0, MAX_CONTEXT_LEN, "index_topk")
 
     def fields(self, number: NumberFormat) -> tuple[Field, ...]:
-        row = (1, self.heads.key_dim)
+        row, rows = (1, self.heads.key_dim), number
+        if self.packed_rows and number == FP8_E4M3:
+            if self.rope_in_value:
+                rows = FP8PowerRow(self.kv_lora_rank)
+            elif self.index_head_dim:
+                rows = FP8LatentRow(self.kv_lora_rank)
         if not self.index_head_dim:
-            return (Field("kv", row, number),)
+            return (Field("kv", row, rows),)
         if "index" in number.unsupported_fields:
             raise UnsupportedError(
                 f"Sparse attention with index keys (NSA) does not work in {number.name}. "
                 "Use bf16 or fp8_e4m3."
             )
-        is_packed = self.packed_rows and number == FP8_E4M3
-        rows = FP8LatentRow(self.kv_lora_rank) if is_packed else number
-        keys = FP8IndexKey() if self.fp8_index else _unquantized(number)
+        keys = index_number(number, self.fp8_index)
         return Field("kv", row, rows), Field("index", (self.index_head_dim,), keys)
 
     def shard(self, tp: int) -> Self:
@@ -137,7 +143,8 @@ class MLA(Format):
 
     @property
     def heads(self) -> Heads:
-        return Heads(1, self.kv_lora_rank + self.qk_rope_head_dim, self.kv_lora_rank, "kv", "kv")
+        width = self.kv_lora_rank + self.qk_rope_head_dim
+        return Heads(1, width, width if self.rope_in_value else self.kv_lora_rank, "kv", "kv")
 
     @property
     def default_top_k(self) -> int | None:
@@ -194,6 +201,8 @@ class RecurrentState(Format):
     conv: tuple[StateTensor, ...]
     temporal: StateTensor | None
 
+    is_state = True
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "conv", tuple(self.conv))
         if not self.tensors or not all(isinstance(t, StateTensor) for t in self.tensors.values()):
@@ -216,6 +225,11 @@ class RecurrentState(Format):
         conv = tuple(_shard_tensor(tensor, tp) for tensor in self.conv)
         temporal = self.temporal and _shard_tensor(self.temporal, tp)
         return dataclasses.replace(self, conv=conv, temporal=temporal)
+
+
+def index_number(number: NumberFormat, is_fp8: bool) -> NumberFormat:
+    """The format of index keys, when the kv dtype is `number`."""
+    return FP8IndexKey() if is_fp8 else _unquantized(number)
 
 
 def _unquantized(number: NumberFormat) -> NumberFormat:

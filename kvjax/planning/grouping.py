@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvjax.errors import PlanError
@@ -25,6 +25,7 @@ class Contents(NamedTuple):
 
     format: Format
     number: NumberFormat
+    tokens_per_row: int
 
 
 class Member(NamedTuple):
@@ -67,8 +68,10 @@ def arrange(
     share: bool,
 ) -> list[Stage]:
     """Arrange each stage. With `share`, groups whose pages are alike get one arena."""
-    share = share and pp == 1
-    groups = _sort(_members(layers, 0, number, tp))
+    own = list(_members(layers, 0, number, tp))
+    attached = _sort(member for member in own if member.role.is_attached)
+    share = share and pp == 1 and not attached
+    groups = _sort(member for member in own if not member.role.is_attached)
     if share:
         groups = _split_evenly(groups)
     # Groups with equal keys share an arena.
@@ -76,8 +79,8 @@ def arrange(
         (group[0].contents, len(group)) if share and not group[0].role.format.is_state else index
         for index, group in enumerate(groups)
     ]
-    # A draft model's layers use the page ids of a target group that keeps the same tokens.
-    for members in _sort(_members(draft, len(layers), number, tp)):
+    # These and a draft model's layers use the page ids of a group that keeps the same tokens.
+    for members in [*attached, *_sort(_members(draft, len(layers), number, tp))]:
         matches = (group for group in groups if group[0].retention == members[0].retention)
         match = next(matches, None)
         if match is None:
@@ -99,7 +102,8 @@ def _members(
 ) -> Iterator[Member]:
     for layer_id, layer in enumerate(layers, first_id):
         for role in layer.roles:
-            contents = Contents(role.format.shard(tp), number_format(role.kv_dtype or number))
+            own = number_format(role.kv_dtype or number)
+            contents = Contents(role.format.shard(tp), own, role.tokens_per_row)
             yield Member(layer_id, role, contents)
 
 
@@ -179,14 +183,22 @@ def _stage(
             if key in pools:
                 pools[key] = pools[key]._replace(num_groups=pools[key].num_groups + 1)
             else:
-                pool_name = f"draft_{name}" if is_draft else arena_names[arena]
-                pools[key] = PoolShape(pool_name, contents, arena, len(pooled), 1)
+                role = pooled[0].role
+                label = role.name if role.is_attached else name if is_draft else arena_names[arena]
+                label = _unused(f"draft_{label}" if is_draft else label, pools.values())
+                pools[key] = PoolShape(label, contents, arena, len(pooled), 1)
             pool = list(pools).index(key)
             for position, (layer, role, _) in enumerate(pooled):
                 routes[layer][role.name] = Route(index, pool, position, role.format)
     _route_shared(routes, owned, layers, 0)
     _route_shared(routes, owned, draft, len(layers))
     return Stage(tuple(planned), arena_names, tuple(pools.values()), tuple(routes))
+
+
+def _unused(name: str, pools: Iterable[PoolShape]) -> str:
+    taken = {pool.name for pool in pools}
+    names = itertools.chain([name], (f"{name}{number}" for number in itertools.count(1)))
+    return next(each for each in names if each not in taken)
 
 
 def _route_shared(

@@ -6,8 +6,10 @@ import numbers
 
 from kvjax.errors import InvalidArgumentError
 from kvjax.planning.dtypes import number_format
-from kvjax.planning.formats import MHA, MLA, Format, RecurrentState
+from kvjax.planning.formats import MHA, MLA, Format, RecurrentState, check_fields
+from kvjax.planning.limits import MAX_PAGE_SIZE, MAX_WIDTH
 from kvjax.planning.retention import Retention
+from kvjax.planning.side_formats import IndexKeys, PoolingInputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,13 +22,19 @@ class Role:
     """`Retention("encoder")` keeps the encoder's output. A `RecurrentState` needs none."""
     kv_dtype: object = None
     """By default the plan's."""
+    tokens_per_row: int = 1
+    """Above 1 the role is compressed: `compress` pools that many tokens into each row."""
+    input_dim: int = 0
+    """The numbers that `compress` is then given for each token."""
+    overlap_tokens: int = 0
+    """How many tokens before its own a row is also made of."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
             raise InvalidArgumentError(f"A role's name is a string, not {self.name!r}.")
         if not isinstance(self.format, Format) or not isinstance(self.retention, Retention):
             raise InvalidArgumentError(
-                f"Role {self.name!r} takes an MHA, MLA or RecurrentState and a Retention, not "
+                f"Role {self.name!r} takes a format, such as MHA, and a Retention, not "
                 f"{self.format!r} and {self.retention!r}."
             )
         if self.format.is_state and self.retention == Retention():
@@ -38,6 +46,35 @@ class Role:
             )
         if self.kv_dtype is not None:
             object.__setattr__(self, "kv_dtype", number_format(self.kv_dtype))
+        check_fields(self, 1, MAX_PAGE_SIZE, "tokens_per_row")
+        is_compressed = self.tokens_per_row > 1
+        check_fields(self, int(is_compressed), MAX_WIDTH * is_compressed, "input_dim")
+        check_fields(self, 0, MAX_PAGE_SIZE * is_compressed, "overlap_tokens")
+        if (is_compressed or isinstance(self.format, IndexKeys)) and not self.retention.is_full:
+            raise InvalidArgumentError(
+                f"Role {self.name!r} has index keys or pooled rows, so it must keep all tokens, "
+                f"not {self.retention}."
+            )
+
+    @property
+    def inputs(self) -> "Role | None":
+        """For a compressed role, the one that keeps the tokens of its unfinished row."""
+        if self.tokens_per_row == 1:
+            return None
+        span = self.tokens_per_row + self.overlap_tokens
+        kept = Retention("window" if self.overlap_tokens else "chunked", span)
+        return Role(f"{self.name}_inputs", PoolingInputs(self.input_dim), kept)
+
+    @property
+    def is_attached(self) -> bool:
+        """Whether it uses the page ids of any group that keeps the same tokens."""
+        return self.tokens_per_row > 1 or isinstance(self.format, IndexKeys | PoolingInputs)
+
+    @property
+    def spans_tokens(self) -> bool:
+        """Whether neighbouring slots are taken together, which a tree of drafts would mix up."""
+        blocks = isinstance(self.format, IndexKeys) and self.format.block_size > 1
+        return blocks or self.tokens_per_row > 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +122,12 @@ class LayerSpec:
             ("state", self.state, Retention("state")),
             ("cross_attention", self.cross_attention, Retention("encoder")),
         )
-        return (*(Role(name, each, kept) for name, each, kept in usual if each), *self.extra_roles)
+        own = (Role(name, each, kept) for name, each, kept in usual if each)
+        return (*own, *self._extra_with_inputs)
+
+    @property
+    def _extra_with_inputs(self) -> list[Role]:
+        return [each for role in self.extra_roles for each in (role, role.inputs) if each]
 
     def _check_extra_roles(self) -> None:
         extra = self.extra_roles
@@ -93,12 +135,36 @@ class LayerSpec:
             raise InvalidArgumentError(f"extra_roles must be a tuple of Role, not {extra!r}.")
         object.__setattr__(self, "extra_roles", tuple(extra))
         names = ["attention", "state", "cross_attention"]
-        for role in extra:
+        for role in self._extra_with_inputs:
             if role.name in names:
                 raise InvalidArgumentError(
                     f"The role name {role.name!r} is taken. Choose one that is not in {names}."
                 )
             names.append(role.name)
+        for role in extra:
+            if isinstance(role.format, IndexKeys):
+                self._check_index(role, role.format)
+
+    def _check_index(self, role: Role, keys: IndexKeys) -> None:
+        full = {
+            each.name: each for each in self.roles if each.format.heads and each.retention.is_full
+        }
+        if keys.selects not in full:
+            raise InvalidArgumentError(
+                f"The index keys {role.name!r} select from {keys.selects!r}, which is not among "
+                f"the layer's roles with full attention: {list(full)}."
+            )
+        pooled, rest = divmod(role.tokens_per_row, full[keys.selects].tokens_per_row)
+        if rest or (keys.block_size > 1 and role.tokens_per_row > 1):
+            raise InvalidArgumentError(
+                f"Each of the index keys {role.name!r} must stand for whole rows of "
+                f"{keys.selects!r}, and with a block_size, for one token."
+            )
+        if keys.top_k % (size := pooled * keys.block_size):
+            raise InvalidArgumentError(
+                f"The index keys {role.name!r} choose {size} rows at a time, so top_k cannot be "
+                f"{keys.top_k}."
+            )
 
 
 _FIELD_TYPES: dict[str, tuple[type, ...]] = {

@@ -74,10 +74,11 @@ class PoolLayout:
     num_pages: int
     """The reserved page 0 included."""
     page_size: int
-    """Tokens in a page; 1 for recurrent state, where a page is one sequence's state."""
+    """Rows in a page; 1 for recurrent state, where a page is one sequence's state."""
     buffers: tuple[Buffer, ...]
     num_groups: int = 1
     """How many groups share the pool. Each has `num_layers` layers and its own pages."""
+    tokens_per_row: int = 1
 
     @property
     def kv_dtype(self) -> str:
@@ -89,7 +90,7 @@ class PoolLayout:
 
     @property
     def heads(self) -> Heads:
-        """The keys and values of a pool that does not hold state."""
+        """The keys and values of a pool that attention reads."""
         assert self.format.heads is not None
         return self.format.heads
 
@@ -125,7 +126,7 @@ class PoolLayout:
 
     @property
     def row_bytes(self) -> int:
-        """One layer's bytes for a token, or for a state, with block scales but without padding."""
+        """One layer's bytes for a row, or for a state, with block scales but without padding."""
         return sum(f.part_bytes(part) for f in self.fields.values() for part in f.parts.values())
 
     @property
@@ -169,15 +170,21 @@ def pool_layout(
     platform: str,
     name: str = "pool",
     num_groups: int = 1,
+    tokens_per_row: int = 1,
 ) -> PoolLayout:
-    """Decide the arrays of a pool. `num_pages` includes the reserved page 0."""
+    """Decide the arrays. `num_pages` includes the reserved page 0. `page_size` is in tokens."""
     if not isinstance(format, Format):
         raise InvalidArgumentError(f"A format is MHA, MLA or RecurrentState, not {format!r}.")
     num_layers = check_int("num_layers", num_layers, 1, MAX_LAYERS)
     num_pages = check_int("num_pages (with the reserved page)", num_pages, 2, MAX_INDEX)
     page_size = check_int("page_size", page_size, 1, MAX_PAGE_SIZE)
     number, platform = number_format(kv_dtype), canonical_platform(platform)
-    page_size = 1 if format.is_state else page_size
+    if page_size % tokens_per_row:
+        raise PlanError(
+            f"Pool {name!r} has a row for every {tokens_per_row} tokens, so page_size must be a "
+            f"multiple of that, not {page_size}."
+        )
+    page_size = 1 if format.is_state else page_size // tokens_per_row
     num_slots = num_layers * num_pages * page_size
     if num_slots > MAX_INDEX:
         raise PlanError(
@@ -185,9 +192,8 @@ def pool_layout(
             f"int32, so the limit is {MAX_INDEX:,}. Use fewer pages."
         )
     buffers = _buffers(format, number, page_size, platform)
-    return PoolLayout(
-        name, format, number, platform, num_layers, num_pages, page_size, buffers, num_groups
-    )
+    sizes = num_layers, num_pages, page_size
+    return PoolLayout(name, format, number, platform, *sizes, buffers, num_groups, tokens_per_row)
 
 
 def table_shape(num_rows: int, num_columns: int, platform: str) -> tuple[int, int]:

@@ -75,7 +75,7 @@ class PlanOptions:
     pp_rank: int = 0
 
     @classmethod
-    def parse(cls, given: dict[str, object]) -> "PlanOptions":
+    def parse(cls, given: dict[str, object], spec: ModelSpec) -> "PlanOptions":
         """Check and convert what a caller gave. None stands for an option's default."""
         known = {field.name for field in dataclasses.fields(cls)}
         for name in given.keys() - known:
@@ -85,6 +85,7 @@ class PlanOptions:
         values: dict[str, Any] = {
             name: _convert(name, value) for name, value in given.items() if value is not None
         }
+        values.setdefault("page_size", _default_page_size(spec, values.get("draft")))
         options = cls(**values)
         options._check_together()
         return options
@@ -119,6 +120,21 @@ class PlanOptions:
             return self.memory
         total = self.memory if self.total_memory is None else self.total_memory
         return math.floor(self.memory - total * (1 - self.mem_fraction_static))
+
+
+def _default_page_size(spec: object, draft: object) -> int:
+    """A page holds whole rows of every role."""
+    if not isinstance(spec, ModelSpec):
+        raise InvalidArgumentError(
+            f"plan takes a ModelSpec, not {type(spec).__name__}. Use ModelSpec.from_hf."
+        )
+    layers = {
+        *spec.layers,
+        *spec.mtp_layers,
+        *(draft.layers if isinstance(draft, ModelSpec) else ()),
+    }
+    sizes = (role.tokens_per_row for layer in layers for role in layer.extra_roles)
+    return math.lcm(PlanOptions.page_size, *sizes)
 
 
 def _convert(name: str, value: Any) -> object:

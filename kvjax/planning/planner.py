@@ -5,9 +5,9 @@ import logging
 import math
 from typing import Any
 
-from kvjax.errors import InvalidArgumentError, PlanError
+from kvjax.errors import InvalidArgumentError, PlanError, UnsupportedError
 from kvjax.planning.buckets import record_size
-from kvjax.planning.dtypes import number_format
+from kvjax.planning.dtypes import NUMBER_FORMATS, number_format
 from kvjax.planning.grouping import Stage, arrange
 from kvjax.planning.layers import LayerSpec
 from kvjax.planning.layout import PoolLayout, pool_layout, table_shape
@@ -28,21 +28,17 @@ SPARE_COLUMNS = 4
 
 def plan(spec: ModelSpec, memory: int | str | None = None, **options: Any) -> Plan:
     """Plan a cache without looking at any device. The options are those of `kvjax.plan`."""
-    return Planner(spec, PlanOptions.parse({"memory": memory, **options})).solve()
+    return Planner(spec, PlanOptions.parse({"memory": memory, **options}, spec)).solve()
 
 
 class Planner:
     """Finds the most memory that the sizing rules may divide, such that the whole plan fits."""
 
     def __init__(self, spec: ModelSpec, options: PlanOptions) -> None:
-        if not isinstance(spec, ModelSpec):
-            raise InvalidArgumentError(
-                f"plan takes a ModelSpec, not {type(spec).__name__}. Use ModelSpec.from_hf."
-            )
         self.spec, self.options = spec, options
         self.draft = _draft_spec(spec, options)
         is_auto = isinstance(options.kv_dtype, str) and options.kv_dtype == "auto"
-        self.number = number_format(spec.dtype if is_auto else options.kv_dtype)
+        self.number = number_format(_auto_dtype(spec) if is_auto else options.kv_dtype)
         self.context_len = options.context_len or spec.context_len
         self.max_encoder_len = _encoder_len(spec, options)
         fixed = (
@@ -107,6 +103,7 @@ class Planner:
                 platform=self.options.platform,
                 name=pool.name,
                 num_groups=pool.num_groups,
+                tokens_per_row=pool.contents.tokens_per_row,
             )
             for pool in stage.pools
         ]
@@ -114,13 +111,16 @@ class Planner:
     def _sizer(self, stage: Stage, layouts: list[PoolLayout]) -> Sizer:
         arena_bytes = [0] * len(self.groups)
         for pool, layout in zip(stage.pools, layouts, strict=True):
-            arena_bytes[pool.arena] += -(-layout.page_bytes // layout.page_size)
+            arena_bytes[pool.arena] += -(
+                -layout.page_bytes // (layout.page_size * layout.tokens_per_row)
+            )
         return Sizer(
             self.options,
             [group.retention for group in self.groups],
             [arena_bytes[group.arena] for group in self.groups],
             self.context_len,
             self.max_encoder_len,
+            is_compressed=any(layout.tokens_per_row > 1 for layout in layouts),
         )
 
     def _arena_pages(self, counts: Counts) -> list[int]:
@@ -269,6 +269,7 @@ class Planner:
             pp=options.pp,
             pp_rank=options.pp_rank,
             budget_bytes=options.budget_bytes,
+            lists_all_buckets=options.max_step_tokens is not None,
         )
 
 
@@ -290,6 +291,15 @@ def _warn_of_surprises(plan: Plan, options: PlanOptions) -> None:
 
 def _is_viable(counts: Counts) -> bool:
     return min(counts.num_tokens, counts.num_requests, *counts.units) > 0
+
+
+def _auto_dtype(spec: ModelSpec) -> str:
+    if spec.declared_kv_dtype and spec.declared_kv_dtype not in NUMBER_FORMATS:
+        raise UnsupportedError(
+            f"The checkpoint declares a KV cache in {spec.declared_kv_dtype}, which kvjax does not "
+            'have. Give a kv_dtype other than "auto".'
+        )
+    return spec.declared_kv_dtype or spec.dtype
 
 
 def _encoder_len(spec: ModelSpec, options: PlanOptions) -> int:
@@ -315,12 +325,13 @@ def _draft_spec(spec: ModelSpec, options: PlanOptions) -> ModelSpec | None:
 
 
 def _adapt(layer: LayerSpec, options: PlanOptions) -> LayerSpec:
-    """Apply the options that choose between ways to store a layer's attention."""
-    if layer.attention is None:
-        return layer
-    attention = layer.attention.with_options(
-        heavy_channel_num=options.heavy_channel_num,
-        packed_rows=options.nsa_packed_rows,
-        fp8_index=options.nsa_fp8_index,
+    """Apply the options that choose between ways to store a layer's attention and index keys."""
+    choices = {"packed_rows": options.nsa_packed_rows, "fp8_index": options.nsa_fp8_index}
+    attention = layer.attention and layer.attention.with_options(
+        heavy_channel_num=options.heavy_channel_num, **choices
     )
-    return dataclasses.replace(layer, attention=attention)
+    roles = tuple(
+        dataclasses.replace(role, format=role.format.with_options(heavy_channel_num=0, **choices))
+        for role in layer.extra_roles
+    )
+    return dataclasses.replace(layer, attention=attention, extra_roles=roles)

@@ -4,10 +4,11 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator
+from fractions import Fraction
 
 import xxhash
 
-from kvjax.planning.buckets import Bucket, StepLimits, list_buckets, record_size
+from kvjax.planning.buckets import Bucket, StepLimits, list_buckets, record_size, usual_buckets
 from kvjax.planning.formats import Format
 from kvjax.planning.layers import LayerSpec
 from kvjax.planning.layout import PoolLayout
@@ -89,6 +90,8 @@ class Plan:
     reuse: bool = True
     """Whether there is room for the windows and states of cached prefixes."""
     budget_bytes: int | None = None
+    lists_all_buckets: bool = True
+    """False if `max_step_tokens` is only what the pool allows."""
 
     def __hash__(self) -> int:
         # JAX hashes the plan on every call of a jitted step.
@@ -116,6 +119,11 @@ class Plan:
     def bidirectional_images(self) -> bool:
         """Whether `LayerSpec.bidirectional_images` holds for any layer."""
         return any(layer.bidirectional_images for layer in self.layers)
+
+    @functools.cached_property
+    def allows_trees(self) -> bool:
+        """Whether drafts may branch. They may not where rows are pooled, or blocks are chosen."""
+        return not any(role.spans_tokens for layer in self.layers for role in layer.extra_roles)
 
     @property
     def causal(self) -> bool:
@@ -166,14 +174,20 @@ class Plan:
             yield from ((layer, route) for route in routes.values() if route.owner)
 
     def _payload_bytes(self, *scopes: Scope) -> int:
-        return sum(
-            self.pools[route.pool].row_bytes
+        pools = (
+            self.pools[route.pool]
             for _, route in self.stored_routes()
-            if self.groups[route.group].retention.scope in scopes
+            if self.groups[route.group].retention.scope in scopes and route.format.is_kv
         )
+        return math.ceil(sum(Fraction(pool.row_bytes, pool.tokens_per_row) for pool in pools))
 
     @functools.cached_property
     def buckets(self) -> tuple[Bucket, ...]:
+        """The shapes to warm up: all, or without a `max_step_tokens`, up to 16,384 tokens."""
+        return self.all_buckets if self.lists_all_buckets else usual_buckets(self.all_buckets)
+
+    @functools.cached_property
+    def all_buckets(self) -> tuple[Bucket, ...]:
         """Every shape that a step can have, in the order in which `prepare` tries them."""
         scopes = [group.retention.scope for group in self.groups]
         limits = StepLimits(
@@ -186,6 +200,7 @@ class Plan:
             num_draft_tokens=self.num_draft_tokens,
             has_encoder="encoder" in scopes,
             shared_prefix=self.platform == "gpu" and "full" in scopes,
+            allows_trees=self.allows_trees,
             has_images=self.bidirectional_images,
             owner=(self._fingerprint(),),
         )

@@ -59,6 +59,7 @@ def _block_scales(pool: PoolLayout) -> int:
 def _describe(plan: Plan, index: int) -> str:
     pool = plan.pools[index]
     unit = "states" if pool.format.is_state else "tokens"
+    unit = f"rows of {pool.tokens_per_row} tokens" if pool.tokens_per_row > 1 else unit
     layers = f"{pool.num_layers} layer" + "s" * (pool.num_layers > 1)
     parts = [f"{_num_slots(pool):,} {unit} x {layers}", *pool.format.describe()]
     if pool.kv_dtype != plan.kv_dtype:

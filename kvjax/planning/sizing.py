@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvjax.planning.limits import MAX_INDEX
@@ -49,6 +49,7 @@ class Sizer:
     """Per group: the bytes of one token, or of one state."""
     context_len: int
     max_encoder_len: int
+    is_compressed: bool = False
 
     def counts(self, budget: int, most_requests: int = MAX_INDEX) -> Counts:
         """The most that `budget` bytes hold. Some count is 0 if they are too few."""
@@ -86,14 +87,25 @@ class Sizer:
         return not self._scopes.isdisjoint(scopes)
 
     def _bytes(self, *scopes: Scope) -> int:
-        pairs = zip(self.retentions, self.unit_bytes, strict=True)
-        return sum(size for retention, size in pairs if retention.scope in scopes)
+        return sum(size for retention, size in self._sizes if retention.scope in scopes)
+
+    @property
+    def _sizes(self) -> Iterator[tuple[Retention, int]]:
+        return zip(self.retentions, self.unit_bytes, strict=True)
+
+    def _window(self, retention: Retention) -> int:
+        """The tokens that one request has room for in a local group."""
+        size = self.options.page_size
+        return size * retention.pages_in_decode(MAX_INDEX, 0, size) + self.options.num_draft_tokens
 
     @functools.cached_property
     def _typical_len(self) -> int:
         # Where states dwarf KV, room for longer requests is cheap: a quarter as much again.
         state_bytes = self._states_per_request * self._bytes("state")
         cheap = min(self.context_len, state_bytes // 4 // max(1, self._bytes("full")))
+        if self.is_compressed:  # Such a model is meant for long contexts, so its rows get half.
+            windows = (self._window(r) * size for r, size in self._sizes if r.is_local)
+            cheap = min(self.context_len, (state_bytes + 2 * sum(windows)) // self._bytes("full"))
         default = max(1, min(TYPICAL_LEN, self.context_len // 4), cheap * self._has("full"))
         return self._round_up(self.options.request_len or default)
 
@@ -206,7 +218,5 @@ class Sizer:
             return options.max_window_tokens
         if options.swa_full_tokens_ratio:
             return math.floor(num_tokens * options.swa_full_tokens_ratio)
-        window = options.page_size * retention.pages_in_decode(MAX_INDEX, 0, options.page_size)
-        window += options.num_draft_tokens
         step = self._round_up(options.max_step_tokens or min(PREFILL_LEN, self.context_len))
-        return min(num_tokens, int(num_windows * window) + step)
+        return min(num_tokens, int(num_windows * self._window(retention)) + step)

@@ -21,7 +21,7 @@ class ModelSpec:
     name: str = dataclasses.field(default="", compare=False)
     """With `revision`, it keeps the stored pages of different models apart."""
     dtype: str = "bf16"
-    """The dtype of the weights, which `kv_dtype="auto"` selects."""
+    """The dtype of the weights, which `kv_dtype="auto"` selects unless one is declared."""
     max_encoder_len: int = 0
     """The longest encoder output that cross-attention layers hold."""
     revision: str = dataclasses.field(default="", compare=False)
@@ -36,6 +36,8 @@ class ModelSpec:
     config_digest: str = dataclasses.field(default="", compare=False)
     """Stands for the rest of what decides the keys and values, such as rope's settings. It is part
     of the keys of stored pages, and `from_hf` derives it from the config."""
+    declared_kv_dtype: str = ""
+    """The KV cache that a quantised checkpoint was calibrated for, such as "fp8_e4m3"."""
 
     def __post_init__(self) -> None:
         for field in ("layers", "mtp_layers"):

@@ -1,24 +1,31 @@
 """Attention over a cache."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from kvjax.errors import InvalidArgumentError
-from kvjax.pallas import Backend, RaggedBatch
+from kvjax.pallas import Backend, merge_attention
 from kvjax.pallas.checks import as_floats, as_indices
-from kvjax.planning.limits import check_int
 from kvjax.pools.base import Kernels
 from kvjax.pools.batch import Batch
 from kvjax.pools.cache import KVCache, find_site
-from kvjax.pools.checks import is_traced
 from kvjax.pools.layer_io import ENCODER_OUTPUT, TOKENS, Site
 from kvjax.pools.routing import choose_role
 from kvjax.pools.sharding import PER_HEAD, PER_REPLICA, WHOLE, Split, num_shards
+from kvjax.pools.visibility import (
+    as_heads,
+    attends_within_images,
+    layer_setting,
+    ragged_batch,
+    visibility,
+)
 
 
 def attend(
@@ -35,8 +42,8 @@ def attend(
     alibi_slopes: ArrayLike | None = None,
     return_lse: bool = False,
     cross: bool = False,
-    selected: ArrayLike | None = None,
-    role: str | None = None,
+    selected: ArrayLike | Mapping[str, ArrayLike] | None = None,
+    role: str | tuple[str, ...] | None = None,
     group: str | int | None = None,
     backend: Backend | None = None,
 ) -> Any:
@@ -59,17 +66,54 @@ def attend(
         return_lse: return `(out, lse)` for `merge_attention`. `lse` is float32 `[T, Hq]`: the
             natural logarithm of the softmax's denominator, or minus infinity without keys.
         cross: attend to the encoder's output, as stored by `cache.write_cross`.
-        selected: `[T, K]` or `[T, Hq, K]` distinct indices into the sequence, padded with -1, as
-            `select_tokens` gives. Only those keys are read, and only if they are visible anyway.
-        role: attend to one of the layer's `extra_roles`.
+        selected: `[T, K]` or `[T, heads, K]` distinct indices of rows, padded with -1, as
+            `select_tokens` gives. Only those are read, and only if they are visible anyway.
+        role: attend to one of the layer's `extra_roles`, or to a tuple of roles in one softmax.
+            `selected` is then a dict by role.
         group: with a traced layer: see `KVCache`.
         backend: runs or raises. By default, the cache's.
     """
-    site = _site(cache, choose_role(role, cross), layer, batch, group, backend)
-    queries, cross = _as_heads(site, "q", q), site.holds == ENCODER_OUTPUT
+    options = {"scale": scale, "causal": causal, "window": window, "soft_cap": soft_cap}
+    if not isinstance(role, tuple | list):
+        site = _site(cache, choose_role(role, cross), layer, batch, group, backend)
+        return _attend(site, q, selected, sinks, alibi_slopes, return_lse, **options)
+    chosen = {} if selected is None else selected
+    if not isinstance(chosen, Mapping) or not set(chosen) <= set(role):
+        raise InvalidArgumentError(f"With several roles, selected is a dict for some of {role}.")
+    if not role or len(set(role)) < len(role):
+        raise InvalidArgumentError(f"role must name distinct roles, not {role}.")
+    parts: list[Any] = []
+    for name in role:
+        site = _site(cache, choose_role(name, cross), layer, batch, group, backend)
+        own_sinks, group = None if parts else sinks, site.place.layer
+        parts.append(_attend(site, q, chosen.get(name), own_sinks, alibi_slopes, True, **options))
+    out, lse = merge_attention(parts)
+    return (out, lse) if return_lse else out
+
+
+def _attend(
+    site: Site,
+    q: ArrayLike,
+    selected: Any,
+    sinks: ArrayLike | None,
+    alibi_slopes: ArrayLike | None,
+    return_lse: bool,
+    *,
+    scale: Any,
+    causal: Any,
+    window: Any,
+    soft_cap: Any,
+) -> Any:
+    queries, cross = as_heads(site, "q", q), site.holds == ENCODER_OUTPUT
     if scale is None and not cross:
-        scale = _layer_setting(site, "softmax_scale")
-    options = _visibility(site, causal, window) | {"soft_cap": soft_cap, "return_lse": return_lse}
+        scale = layer_setting(site, "softmax_scale")
+    is_plain = causal and window is None and alibi_slopes is None
+    if site.pool.layout.tokens_per_row > 1 and not is_plain:
+        raise InvalidArgumentError(
+            f"The rows of {site.place.role!r} are pooled, so they take no window, no alibi_slopes "
+            "and no causal=False."
+        )
+    options = visibility(site, causal, window) | {"soft_cap": soft_cap, "return_lse": return_lse}
     if not (causal or cross):
         _check_nothing_is_shared(site)
     sees_images = causal and not cross and attends_within_images(site)
@@ -80,10 +124,7 @@ def attend(
     }
     # An array must pass through `site.run`, and a Python number must stay one.
     scale_array = scale if isinstance(scale, Array) else None
-    by_head = np.ndim(selected) == 3 if selected is not None else False
-    if selected is not None:
-        shape = (*queries.shape[: 1 + by_head], None)
-        selected = as_indices("selected", selected, shape)
+    selected = None if selected is None else _as_selection(site, selected, queries)
 
     def local(site: Site, q: Array, numbers: Any, selected: Any, scale_array: Any) -> Any:
         index, ragged = site.place.index, ragged_batch(site, causal and not cross, sees_images)
@@ -92,74 +133,29 @@ def attend(
         return site.pool.attend(q, index, ragged, **arrays, **options)
 
     of_heads = Split(replicas=False, tensor_axis=0)
-    splits = PER_HEAD, of_heads, PER_HEAD if by_head else PER_REPLICA, WHOLE
+    splits = PER_HEAD, of_heads, PER_HEAD if np.ndim(selected) == 3 else PER_REPLICA, WHOLE
     with jax.named_scope("kvjax.attend"):
         return site.run(local, (queries, numbers, selected, scale_array), splits, PER_HEAD)
 
 
-def select_tokens(
-    q: ArrayLike,
-    cache: KVCache,
-    layer: ArrayLike,
-    batch: Batch,
-    *,
-    weights: ArrayLike | None = None,
-    top_k: int | None = None,
-    role: str = "attention",
-    group: str | int | None = None,
-) -> Array:
-    """The visible keys that score best for each token, best first, for `attend(selected=...)`.
-
-    NSA: `q [T, Hi, I]` are the indexer's queries, a key scores the sum over heads of
-    `weights [T, Hi]` times `relu(q . index key)`, and the result is `[T, top_k]`. `top_k` is the
-    model's `index_topk` by default.
-
-    Double sparsity: `q [T, Hq, C]` are the queries' heavy channels, a key scores `q . label`, and
-    the result is `[T, Hq, top_k]`.
-    """
-    site = _site(cache, role, layer, batch, group, None)
-    options: dict[str, Any] = _visibility(site, True, None)
-    layout = site.pool.layout
-    if "index" in layout.fields:
-        options["top_k"] = layout.format.default_top_k if top_k is None else top_k
-        queries = as_floats("q", q, (site.num_tokens, None, None))
-        extra = {"weights": as_floats("weights", weights, queries.shape[:2])}
-        split = PER_REPLICA
-    elif "label" in layout.fields and weights is None:
-        options["top_k"], queries, extra, split = top_k, _as_heads(site, "q", q), {}, PER_HEAD
-    else:
+def _as_selection(site: Site, selected: ArrayLike, q: Array) -> Array:
+    """Lists for fewer heads than there are devices are repeated, as KV heads are."""
+    if np.ndim(selected) != 3:
+        return as_indices("selected", selected, (len(q), None))
+    lists, tp = (
+        as_indices("selected", selected, (len(q), None, None)),
+        num_shards(site.placement)[1],
+    )
+    if (
+        not lists.shape[1]
+        or q.shape[1] % lists.shape[1]
+        or (lists.shape[1] % tp and tp % lists.shape[1])
+    ):
         raise InvalidArgumentError(
-            "select_tokens needs a layer with index keys, and weights; or a layer with labels "
-            f"(heavy_channel_num), and no weights. Layer {site.place.layer} is "
-            f"{layout.format}."
+            f"selected has {lists.shape[1]} lists for each token. Give one for each query head, or "
+            "for each KV head."
         )
-
-    sees_images = attends_within_images(site)
-
-    def local(site: Site, q: Array, extra: dict[str, Array]) -> Array:
-        ragged = ragged_batch(site, True, sees_images)
-        return site.pool.select_tokens(q, site.place.index, ragged, **extra, **options)
-
-    return site.run(local, (queries, extra), (split, split), split)
-
-
-def attends_within_images(site: Site) -> bool:
-    """Whether the step has an image, and the layer attends both ways inside it."""
-    return site.batch.span_ends is not None and _layer_setting(site, "bidirectional_images")
-
-
-def _layer_setting(site: Site, name: str) -> Any:
-    """A field of the layer's `LayerSpec`. A traced layer's must be that of its whole group."""
-    plan, place, layers = site.plan, site.place, [site.place.layer]
-    if is_traced(place.index):
-        routes = enumerate(each.get(place.role) for each in plan.routes)
-        layers = [i for i, at in routes if at and (at.group, at.pool) == (place.group, place.pool)]
-    values = {getattr(plan.layers[layer], name) for layer in layers}
-    if len(values) > 1:
-        raise InvalidArgumentError(
-            f"The layers {layers} differ in {name}, so attend needs the layer as a Python int."
-        )
-    return values.pop()
+    return jnp.repeat(lists, tp // lists.shape[1], axis=1) if lists.shape[1] < tp else lists
 
 
 def _check_nothing_is_shared(site: Site) -> None:
@@ -168,28 +164,6 @@ def _check_nothing_is_shared(site: Site) -> None:
             "With causal=False a prefix depends on the tokens after it, and this plan reuses "
             "prefixes. Give the ModelSpec causal=False, which also keeps prompts in one step."
         )
-
-
-def ragged_batch(site: Site, causal: bool, sees_images: bool) -> RaggedBatch:
-    """One device's batch as the kernels take it."""
-    batch, retention = site.batch, site.plan.groups[site.place.group].retention
-    assert site.table is not None
-    kv_lens = batch.encoder_lens if retention.is_encoder else batch.seq_lens
-    assert kv_lens is not None
-    shared = batch.shared if retention.is_full else None
-    is_tree = batch.tree_mask is not None and causal
-    return RaggedBatch(
-        site.table.req_to_token,
-        batch.rows,
-        kv_lens,
-        batch.query_start_loc,
-        batch.bucket.max_query_len,
-        shared_len=None if shared is None else shared[:, 0],
-        shared_group=None if shared is None else shared[:, 1],
-        tree_mask=batch.tree_mask if is_tree else None,
-        q_positions=batch.positions if is_tree else None,
-        span_ends=batch.span_ends if sees_images else None,
-    )
 
 
 def _site(
@@ -202,36 +176,11 @@ def _site(
 ) -> Site:
     site = find_site(cache, role, layer, batch, group)
     site.check_holds(TOKENS, ENCODER_OUTPUT)
+    if site.pool.layout.format.heads is None:
+        raise InvalidArgumentError(
+            f"Role {role!r} of layer {site.place.layer} has no keys and values to attend to."
+        )
     if backend is None:
         return site
     kernels = Kernels(backend, site.pool.kernels.interpret)
     return dataclasses.replace(site, pool=dataclasses.replace(site.pool, kernels=kernels))
-
-
-def _as_heads(site: Site, name: str, q: ArrayLike) -> Array:
-    queries = as_floats(name, q, (site.num_tokens, None, None))
-    tp = num_shards(site.placement)[1]
-    if queries.shape[1] % tp:
-        raise InvalidArgumentError(
-            f"The {queries.shape[1]} heads of {name} do not divide among tp={tp} devices."
-        )
-    return queries
-
-
-def _visibility(site: Site, causal: bool, window: int | None) -> dict[str, Any]:
-    """Which keys a query sees, by the layer's retention and the caller's wishes."""
-    retention = site.plan.groups[site.place.group].retention
-    if window is not None:
-        window = check_int("window", window, 1)
-    if retention.window is not None:
-        if window is not None and window > retention.window:
-            raise InvalidArgumentError(
-                f"Layer {site.place.layer} keeps only {retention.window} tokens, so it cannot "
-                f"attend to window={window}."
-            )
-        window = window or retention.window
-    return {
-        "causal": causal and not retention.is_encoder,
-        "window": window,
-        "chunk": retention.chunk,
-    }

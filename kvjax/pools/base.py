@@ -14,6 +14,7 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import Backend
 from kvjax.pallas.backends import check_backend
 from kvjax.pallas.checks import Shape, as_indices
+from kvjax.pallas.pytrees import pytree
 from kvjax.pallas.targets import target_platform
 from kvjax.planning.formats import Format
 from kvjax.planning.layout import Buffer, PoolLayout, pool_layout
@@ -193,6 +194,12 @@ class Pool:
     def _slots_in_all_layers(self, slots: Any) -> Array:
         layers = jnp.arange(self.layer_num, dtype=jnp.int32)[:, None]
         return storage.in_layer(layers, self.size + self.page_size, self.layer_num, slots)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SidePool(Pool):
+    """Rows that attention does not read, such as index keys."""
 
 
 P = TypeVar("P", bound=Pool)

@@ -25,7 +25,7 @@ from kvjax.planning.layout import PoolLayout
 from kvjax.planning.plans import Plan
 from kvjax.planning.sizes import format_bytes
 from kvjax.pools import layer_io, records
-from kvjax.pools.base import Kernels, Pool, allocate_pool, pool_splits
+from kvjax.pools.base import Kernels, Pool, SidePool, allocate_pool, pool_splits
 from kvjax.pools.batch import Batch
 from kvjax.pools.begin import Tables, begin_step
 from kvjax.pools.checks import STATIC, check_alive, check_type, is_traced
@@ -186,6 +186,7 @@ class KVCache:
 
         Args:
             k: `[T, H, D]`. For MLA the whole rows `[T, 1, R + Q]`, latent first, and no `v`.
+                For a role of `IndexKeys`, those: `[T, I]`.
             v: `[T, H, Dv]`.
             label: `[T, H, C]`, the keys' heavy channels; for double sparsity only.
             index_key: `[T, I]`; for NSA only.
@@ -328,7 +329,7 @@ def find_site(
 
 def _check_step(cache: KVCache, bucket: Bucket) -> None:
     check_alive("cache", cache)
-    if bucket not in cache.plan.buckets:
+    if bucket not in cache.plan.all_buckets:
         raise InvalidArgumentError(
             f"This step was prepared for another plan: {bucket} is not one of this cache's. "
             "Create the cache and the manager from the same plan."
@@ -343,7 +344,7 @@ def _pool_class(layout: PoolLayout) -> type[Pool]:
         ("kv",): MLATokenToKVPool,
         ("kv", "index"): NSATokenToKVPool,
     }
-    return MambaPool if layout.format.is_state else by_fields[tuple(layout.fields)]
+    return MambaPool if layout.format.is_state else by_fields.get(tuple(layout.fields), SidePool)
 
 
 def _layers_by_scale_row(plan: Plan, pool: int) -> np.ndarray:

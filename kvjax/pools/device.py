@@ -43,7 +43,7 @@ def plan(
     spec: ModelSpec,
     memory: int | str | None = None,
     *,
-    page_size: int = 16,
+    page_size: int | None = None,
     kv_dtype: Any = "bf16",
     max_running_requests: int | None = None,
     max_total_tokens: int | None = None,
@@ -80,8 +80,9 @@ def plan(
             it is what is free on the fullest device, after what torch and other programs hold and
             a reserve for activations, so load the weights first. Under `jax.distributed`, every
             process must then make this call.
-        page_size: Tokens per page.
-        kv_dtype: float32, float16, bf16, fp8_e4m3, fp8_e5m2, fp4, or "auto" for the weights' type.
+        page_size: Tokens per page. By default 16, or more where a compressed row needs it.
+        kv_dtype: float32, float16, bf16, fp8_e4m3, fp8_e5m2, fp4, or "auto" for what the
+            checkpoint declares, and otherwise the weights' type.
         max_running_requests: Rows of the request table. Recurrent state can lower it.
         max_total_tokens: A cap on the tokens that full-attention layers hold.
         context_len: The longest sequence; by default the model's.

@@ -15,7 +15,6 @@ from kvjax.pallas import RaggedBatch, paged_attention, write_kv
 from kvjax.pallas.attention import attend_to_nothing, check_batch, check_options, check_queries
 from kvjax.pallas.backends import no_derivative
 from kvjax.pallas.checks import as_floats, as_indices
-from kvjax.planning.limits import check_int
 from kvjax.pools import decoded, rows, storage
 from kvjax.pools.base import Pool, as_slots, as_targets, check_usable
 from kvjax.pools.checks import as_layer, is_traced
@@ -115,17 +114,17 @@ class PoolLayer(Generic[P]):
         q: Array,
         batch: RaggedBatch,
         weights: Array | None,
-        top_k: int,
+        top_k: decoded.TopK,
         options: dict[str, Any],
     ) -> Array:
-        """The best keys: `[T, 1, K]` by index keys with `weights`, or `[T, Hq, K]` by labels."""
+        """The best keys or blocks: `[T, 1, K]` with `weights`, and without, `[T, heads, K]`."""
         checked = check_options(q, **options)
         batch = check_batch(batch, len(q), self.layout.page_size, checked.causal)
-        count = decoded.TopK(check_int("top_k", top_k, 1))
         if not len(q) or not len(batch.rows):
-            return jnp.full((len(q), q.shape[1] if weights is None else 1, top_k), -1, jnp.int32)
+            num_lists = q.shape[1] if weights is None else 1
+            return jnp.full((len(q), num_lists, top_k.count), -1, jnp.int32)
         kernels = self.pool.kernels.options
-        return decoded.select_tokens(q, self._pages(), batch, weights, count, checked, **kernels)
+        return decoded.select_tokens(q, self._pages(), batch, weights, top_k, checked, **kernels)
 
     def _write_kv(self, slots: Array, *kv: Array) -> storage.Buffers:
         buffers, kernels = self.pool.buffers, self.pool.kernels.options

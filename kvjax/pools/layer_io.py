@@ -111,16 +111,24 @@ class Site:
 def write(site: Site, **arguments: Any) -> Any:
     """The pool with the step's tokens stored. `arguments` are those of `KVCache.write`."""
     site.check_holds(TOKENS)
-    rows = _as_rows(site, arguments, site.num_tokens)
+    if (size := site.pool.layout.tokens_per_row) > 1:
+        raise InvalidArgumentError(
+            f"Role {site.place.role!r} of layer {site.place.layer} has a row for every {size} "
+            "tokens: use kvjax.compress."
+        )
+    return store(site, site.batch.slots[site.place.group], arguments)
 
-    def local(site: Site, rows: dict[str, Array]) -> Any:
-        slots = site.batch.slots[site.place.group]
-        assert slots is not None
+
+def store(site: Site, slots: Any, arguments: dict[str, Any]) -> Any:
+    """The pool with a row in each of `slots`, which every replica has its own part of."""
+    rows = _as_rows(site, arguments, len(slots))
+
+    def local(site: Site, slots: Array, rows: dict[str, Array]) -> Any:
         # Attention kernels other than kvjax's learn of a fault through the keys.
-        key = site.pool.layout.heads.key_field
+        key = next(iter(site.pool.layout.fields))
         return site.layer.write(slots, rows | {key: site.nan_if_out_of_step(rows[key])})
 
-    return site.run(local, (rows,), (_splits(site, 1),), pool_splits(site.pool))
+    return site.run(local, (slots, rows), (PER_REPLICA, _splits(site, 1)), pool_splits(site.pool))
 
 
 def write_cross(site: Site, k: Any, v: Any) -> Any:
@@ -176,7 +184,8 @@ def write_state(site: Site, state: LayerState, drafts: LayerState | None) -> Any
 
 def _as_rows(site: Site, arguments: dict[str, Any], length: int) -> dict[str, Array]:
     """The rows of each of the pool's fields. An argument must be given just if it has a field."""
-    fields = {argument_name(name): field for name, field in site.pool.layout.fields.items()}
+    first, *others = site.pool.layout.fields.values()
+    fields = {"k": first} | {argument_name(field.name): field for field in others}
     for name in (*arguments, *fields):
         if (name in fields) != (arguments.get(name) is not None):
             remedy = "pass" if name in fields else "leave out"

@@ -13,6 +13,7 @@ from kvjax.pallas.pytrees import pytree
 from kvjax.planning.formats import MHA
 from kvjax.planning.limits import check_int
 from kvjax.pools.base import PoolOptions, create_pool
+from kvjax.pools.decoded import TopK
 from kvjax.pools.layer import PoolLayer
 from kvjax.pools.token_pool import TokenPool
 
@@ -95,4 +96,4 @@ class DoubleSparseTokenToKVPool(TokenPool):
     ) -> Array:
         """For the queries' heavy channels `[T, Hq, C]`, each head's best keys `[T, Hq, top_k]`."""
         queries = check_queries(q, *self.layout.field("label").shape)
-        return PoolLayer(self, layer_id).select(queries, batch, None, top_k, options)
+        return PoolLayer(self, layer_id).select(queries, batch, None, TopK(top_k), options)

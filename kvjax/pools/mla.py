@@ -19,6 +19,7 @@ from kvjax.planning.limits import check_int
 from kvjax.pools import storage
 from kvjax.pools.array_ops import JAX_OPS
 from kvjax.pools.base import PoolOptions, as_targets, create_pool
+from kvjax.pools.decoded import TopK
 from kvjax.pools.layer import PoolLayer
 from kvjax.pools.token_pool import TokenPool
 
@@ -162,7 +163,8 @@ class NSATokenToKVPool(LatentPool):
         """
         queries = check_queries(q, 1, *self.layout.field("index").shape)
         head_weights = as_floats("weights", weights, queries.shape[:2])
-        return PoolLayer(self, layer_id).select(queries, batch, head_weights, top_k, options)[:, 0]
+        layer = PoolLayer(self, layer_id)
+        return layer.select(queries, batch, head_weights, TopK(top_k), options)[:, 0]
 
     def _index_sections(self) -> tuple[int, ...]:
         """The bytes of an index key's values, and of its scales."""

@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 from kvjax.errors import UnsupportedError
 from kvjax.pallas.padding import LANES
 from kvjax.pools import storage
-from kvjax.pools.attention import attends_within_images
 from kvjax.pools.batch import Batch
 from kvjax.pools.cache import KVCache, find_site
 from kvjax.pools.layer_io import Site
+from kvjax.pools.visibility import attends_within_images
 
 
 class RaggedInputs(NamedTuple):

@@ -123,16 +123,23 @@ def _layer_of_group(plan: Plan, role: str, group: str | int | None) -> tuple[int
     if group is not None and not isinstance(group, str):
         layer = as_layer(group, 0, len(plan.routes))
         return layer, find_route(plan, role, layer)
-    first: dict[str, tuple[int, Route]] = {}
+    first: dict[str, dict[int, tuple[int, Route]]] = {}
     for layer, route in _routes(plan, role).items():
-        first.setdefault(plan.groups[route.group].name, (layer, route))
+        pools = first.setdefault(plan.groups[route.group].name, {})
+        if not pools or layer < len(plan.specs[0].layers):  # A draft model's go by id.
+            pools.setdefault(route.pool, (layer, route))
     if not first:
         raise InvalidArgumentError(f"No layer of this cache stores {_noun(role)}.")
-    if group is None and len(first) == 1:
-        return next(iter(first.values()))
-    if group not in first:
+    name = next(iter(first)) if group is None and len(first) == 1 else group
+    if name not in first:
         raise InvalidArgumentError(
             f"Pass group= with a traced layer: one of {list(first)}, or the id of any layer in "
             f"the group; not {group!r}."
         )
-    return first[group]
+    found, *others = first[name].values()
+    if others:
+        raise InvalidArgumentError(
+            f"The layers {found[0]} and {others[0][0]} store {_noun(role)} differently. With a "
+            "traced layer, pass group= the id of one that is like it."
+        )
+    return found

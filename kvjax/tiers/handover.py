@@ -194,7 +194,7 @@ def _without_tail(layout: PoolLayout, which: int, piece: jax.Array, used: int) -
         for i, buffer in enumerate(layout.buffers)
     )
     slots = jnp.arange(layout.num_layers * layout.page_size)
-    slots = jnp.where(slots % layout.page_size < used, -1, slots)
+    slots = jnp.where(slots % layout.page_size < used // layout.tokens_per_row, -1, slots)
     zeros = jnp.zeros_like(take_rows(layout, buffers, which, slots))
     return put_rows(layout, buffers, which, slots, zeros)[which]
 

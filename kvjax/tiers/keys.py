@@ -6,6 +6,7 @@ a page has without a mask can be found again. docs/storage-format.md specifies b
 loses stored pages.
 """
 
+import dataclasses
 import hashlib
 import json
 from collections.abc import Sequence
@@ -85,7 +86,7 @@ def _base(
 def _describe_role(plan: Plan, route: Route) -> list[Any]:
     """The groups' parts do not say which rows are whose, among roles that are stored alike."""
     numbers = [field.number.name for field in plan.pools[route.pool].fields.values()]
-    return [route.group, route.index, numbers, route.format.default_top_k]
+    return [route.group, route.index, numbers, dataclasses.asdict(route.format)]  # type: ignore[call-overload]
 
 
 def _computation(plan: Plan, weight_version: Label) -> dict[str, Any]:

@@ -104,3 +104,14 @@ for _ in range(300):
     ]
     assert runs[0] == runs[1]
     assert len(set(runs[0])) > 100
+
+
+def test_a_default_plan_lists_no_huge_bucket_and_still_takes_a_huge_step():
+    spec = kvjax.ModelSpec.dense(num_layers=1, num_kv_heads=1, head_dim=8, context_len=2**17)
+    plan = kvjax.plan(spec, max_total_tokens=2**20)
+    assert max(bucket.num_tokens for bucket in plan.buckets) == 16_384
+    manager = kvjax.CacheManager(plan)
+    assert manager.prepare([manager.admit(range(16_384))], 16_384).bucket in plan.buckets
+    assert manager.prepare([manager.admit(range(100_000))], 100_000).bucket.num_tokens == 2**17
+    chosen = kvjax.plan(spec, max_total_tokens=2**20, max_step_tokens=50_000)
+    assert max(bucket.num_tokens for bucket in chosen.buckets) == 50_000

@@ -10,6 +10,7 @@ _SHARING = tuple((1, 520 + 11 * i) for i in range(19))
 _GROUPS = {"shared_len": 270, "groups": (1, 0, 1, 2, 1, 1, 0, 1, 3, 1, 3, 3)}
 _FP8 = {"kv_dtype": "fp8_e4m3", "k_scale": 0.02, "v_scale": 0.05}
 _MLA = {"latent": True, "head_dim": 576, "v_head_dim": 512, "scale": 0.05}
+_POOLED = {"latent": True, "head_dim": 512, "v_head_dim": 512, "page_size": 1, "q_heads": 64}
 _PACKED = {"packed": True, "backends": ("gpu", "sm80")}
 
 ATTENTION = [
@@ -24,6 +25,7 @@ ATTENTION = [
     AttentionCase("prefixes", seqs=_SHARING[:12], q_heads=64, sinks=True, lse=True, **_GROUPS),
     AttentionCase("prefixes-mla", seqs=_SHARING[:12], q_heads=16, **_MLA, **_GROUPS),
     AttentionCase("wide-tree", seqs=((40, 300), (5, 140), (50, 50)), tree=40, page_size=24),
+    AttentionCase("pooled-rows", seqs=((1, 0), (1, 70), (1, 3)), causal=False, lse=True, **_POOLED),
     AttentionCase("head-512", seqs=_MIXED[2:], head_dim=512, q_heads=16),
     AttentionCase("packed", seqs=_UNEVEN[1:4], kv_heads=3, q_heads=6, **_PACKED),
     AttentionCase("packed-64", seqs=_MIXED[2:], head_dim=64, **_PACKED, **_FP8),

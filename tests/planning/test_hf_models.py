@@ -144,7 +144,7 @@ def test_a_config_from_before_layer_types_has_the_same_layers(family):
     assert ModelSpec.from_hf(fields) == expected
 
 
-@pytest.mark.parametrize("family", ["deepseek_v4", "rwkv", "xlstm", "reformer", "t5gemma"])
+@pytest.mark.parametrize("family", ["rwkv", "xlstm", "reformer", "t5gemma"])
 def test_other_kinds_of_cache_are_refused(family):
     with pytest.raises(ConfigError, match="`"):
         ModelSpec.from_hf(transformers.AutoConfig.for_model(family))

@@ -64,7 +64,7 @@ def options_for(case):
 
 def without_overheads(spec, options):
     """The counts if reserved pages, fp8 scales and tables were free, as the reference has it."""
-    planner = Planner(spec, PlanOptions.parse(options))
+    planner = Planner(spec, PlanOptions.parse(options, spec))
     counts = planner.counts(planner.options.budget_bytes)
     return counts, dict(zip(planner.scopes, counts.units, strict=True))
 

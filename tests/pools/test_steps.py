@@ -13,8 +13,9 @@ from kvjax.manager.inputs import StepInputs
 from kvjax.pallas import backends_used
 from kvjax.planning import MHA, MLA, LayerSpec, ModelSpec, RecurrentState, Retention, StateTensor
 from kvjax.pools import device
-from kvjax.pools.attention import attend, select_tokens
+from kvjax.pools.attention import attend
 from kvjax.pools.cache import KVCache
+from kvjax.pools.selection import select_tokens
 from kvjax.testing import assert_in_place, dense_attention, tiny_step
 from tests.support.pool_model import jit_as_deployed
 

@@ -19,9 +19,10 @@ from kvjax.manager.manager import CacheManager
 from kvjax.manager.step import stack_inputs
 from kvjax.planning import MHA, MLA, ModelSpec
 from kvjax.pools import device
-from kvjax.pools.attention import attend, select_tokens
+from kvjax.pools.attention import attend
 from kvjax.pools.cache import KVCache
 from kvjax.pools.mamba import LayerState
+from kvjax.pools.selection import select_tokens
 from kvjax.testing import dense_attention, poison
 from tests.support.pool_formats import through, through_fp8_blocks, through_nsa
 

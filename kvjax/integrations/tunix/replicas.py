@@ -49,7 +49,7 @@ class Replicas:
         self._config, self._dtype, self._meshes = config, dtype, meshes
         self._models: list[Llama] = []
         self._engines: list[Engine] = []
-        self._version = 0
+        self._num_updates = 0
         self.update(params)
         # After the weights, so that the plan sees what they leave.
         options: dict[str, Any] = {"kv_dtype": dtype, **_STEP_LIMITS, **plan_options}
@@ -65,9 +65,9 @@ class Replicas:
     def update(self, params: Mapping[str, jax.Array]) -> None:
         """Take new weights. Nothing that was cached is reused, and nothing compiles."""
         self._models = [convert(params, self._config, self._dtype, mesh) for mesh in self._meshes]
-        self._version += 1
+        self._num_updates += 1
         for engine, model in zip(self._engines, self._models, strict=False):
-            engine.update_weights(model, str(self._version))
+            engine.update_weights(model, str(self._num_updates))
 
     def release(self, *, weights: bool) -> None:
         engines, self._engines = self._engines, []

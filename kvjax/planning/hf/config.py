@@ -90,6 +90,11 @@ class Config:
         fields: Mapping[str, Any] = self._typed(name, (Mapping,), "an object", {})
         return Config(fields, f"{self.path}{name}.")
 
+    def sections(self, name: str) -> list["Config"]:
+        """A list of nested objects, which is empty if it is absent."""
+        items = {str(index): item for index, item in enumerate(self._list(name)[1] or ())}
+        return list(map(Config(items, f"{self.path}{name}.").section, items))
+
     def override(self, fields: Mapping[str, Any]) -> "Config":
         """This config as one layer sees it."""
         return dataclasses.replace(self, fields=ChainMap(dict(fields), self.fields))  # type: ignore[arg-type]

@@ -14,6 +14,7 @@ from kvjax.planning.hf.defaults import family_defaults
 from kvjax.planning.hf.digest import config_digest
 from kvjax.planning.hf.families import READERS, Reader, encoder, encoder_decoder
 from kvjax.planning.hf.masks import is_causal, mark_images
+from kvjax.planning.hf.quantization import declared_kv_dtype
 from kvjax.planning.hf.source import load
 from kvjax.planning.hf.stack import Stack, stack
 from kvjax.planning.hf.suspects import refuse_unread
@@ -58,6 +59,7 @@ def read_model(source: object, revision: str | None, make: Callable[..., Spec]) 
             causal=is_causal(whole, config),
             fixed_rope_len=rope.fixed_len(config),
             config_digest=config_digest(fields),
+            declared_kv_dtype=declared_kv_dtype(config),
         )
     except InvalidArgumentError as error:
         raise ConfigError(f"The config describes an impossible model: {error}") from error

@@ -79,20 +79,22 @@ def stack(
     state: Callable[[], RecurrentState] | None = None,
     overrides: Mapping[str, Mapping[str, Any]] | None = None,
     mtp_kinds: list[str] | None = None,
-    full_slides: bool = False,
+    full_means: str = "full",
+    indexed: Callable[[Config], LayerSpec] | None = None,
 ) -> Stack:
     """Read all layers. `layer_types` wins over `pattern`; without either, all layers are alike.
 
-    `state` reads a recurrent layer, and `overrides` gives the fields that differ by kind. With
-    `full_slides`, the layers that the config calls full attention have its sliding window.
+    `state` reads a recurrent layer, `indexed` a sparse one that is not DeepSeek-V3.2's, and
+    `overrides` gives the fields that differ by kind. `full_means` is the kind of the layers that
+    the config calls full attention.
     """
     kinds, listed_mtp = _kinds(config, pattern)
-    kinds = ["window" if full_slides and kind == "full" else kind for kind in kinds]
+    kinds = [full_means if kind == "full" else kind for kind in kinds]
     kinds = _place_indexers(config, kinds)
-    num_mtp = min(config.size(*NUM_MTP_LAYERS, default=0, low=0), MAX_LAYERS)
     usual = "indexed" if "indexed" in kinds else "full"
     listed_mtp = config.choices(KINDS, "mtp_layer_types") or listed_mtp
-    mtp_kinds = listed_mtp or (mtp_kinds or [usual]) * num_mtp
+    mtp_kinds = listed_mtp or (mtp_kinds or [usual]) * _num_mtp_layers(config)
+    mtp_kinds = [usual if kind == "full" and full_means == usual else kind for kind in mtp_kinds]
     knows_windows = "window" in kinds or config.has(*LAYER_TYPES)
     swa = {name[4:]: config.find(name)[1] for name in config.names("^swa_") if knows_windows}
     by_kind = {"window": {k: v for k, v in swa.items() if v is not None}, **(overrides or {})}
@@ -103,12 +105,20 @@ def stack(
         if not fields and kind in alike:
             return alike[kind]
         changes = {**by_kind.get(kind, {}), **(fields or {})}
-        layer = _layer(config.override(changes), kind, state)
+        own = config.override(changes)
+        layer = indexed(own) if indexed and kind == "indexed" else read_layer(own, kind, state)
         refuse_unread(dataclasses.replace(config, fields=changes))
         return layer if fields else alike.setdefault(kind, layer)
 
     layers = [read(kind, by_layer.get(index)) for index, kind in enumerate(kinds)]
     return Stack(_share(config, layers, kinds), [read(kind) for kind in mtp_kinds])
+
+
+def _num_mtp_layers(config: Config) -> int:
+    """MiniMax counts modules, each of which may have several layers."""
+    modules = config.size("num_mtp_modules", default=0, low=0) * config.flag("use_mtp", True)
+    by_module = modules * config.size("mtp_transformer_layers", default=1)
+    return min(config.size(*NUM_MTP_LAYERS, default=by_module, low=0), MAX_LAYERS)
 
 
 def _kinds(config: Config, pattern: Pattern | None) -> tuple[list[str], list[str]]:
@@ -170,7 +180,9 @@ def _per_layer_fields(config: Config, count: int) -> dict[int, Mapping[str, Any]
     return by_layer
 
 
-def _layer(config: Config, kind: str, state: Callable[[], RecurrentState] | None) -> LayerSpec:
+def read_layer(
+    config: Config, kind: str, state: Callable[[], RecurrentState] | None = None
+) -> LayerSpec:
     if kind == "none":
         return LayerSpec()
     if kind == "cross":

@@ -35,6 +35,27 @@ def mamba2(config: Config, *names: str) -> RecurrentState:
     return RecurrentState((conv,) * (kernel > 1), temporal(config, num_heads, width, state_size))
 
 
+def gated_delta(config: Config) -> RecurrentState:
+    names = (
+        "num_value_heads",
+        "value_head_dim",
+        "num_key_heads",
+        "key_head_dim",
+        "conv_kernel_dim",
+    )
+    return mamba2(config, *(f"linear_{name}" for name in names))
+
+
+def delta_attention_sizes(config: Config) -> tuple[int, int, int]:
+    """KDA's heads, their width, and the kernel."""
+    config.ignore("^linear_(num_heads|head_dim|conv_kernel_dim)$")
+    old = config.section("linear_attn_config")
+    if old.fields:
+        return old.size("num_heads"), old.size("head_dim"), old.size("short_conv_kernel_size")
+    kernel = config.size("linear_conv_kernel_dim", "short_conv_kernel_size")
+    return config.size("linear_num_heads"), config.size("linear_head_dim"), kernel
+
+
 def delta_attention(config: Config, num_heads: int, width: int, kernel: int) -> RecurrentState:
     """Kimi's delta attention, with a convolution each for queries, keys and values."""
     conv = StateTensor((max(1, kernel - 1), num_heads * width), "auto", 1)

@@ -11,6 +11,7 @@ import jax
 
 from kvjax.pallas.backends import Op
 from kvjax.planning.layout import PoolLayout
+from kvjax.planning.limits import check_int
 from kvjax.pools.checks import STATIC
 
 
@@ -28,6 +29,12 @@ class LayerPages:
 @dataclasses.dataclass(frozen=True)
 class TopK:
     count: int
+    block_size: int = 1
+    local_blocks: int = 0
+    """As in `IndexKeys`."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "count", check_int("top_k", self.count, 1))
 
 
 write_coded = Op(__name__, "write_coded")

@@ -1,5 +1,6 @@
 """The decoding ops in XLA. Each works through blocks, so its memory ignores the context length."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -156,13 +157,14 @@ def select_tokens(
     top_k: TopK,
     options: AttentionOptions,
 ) -> Array:
-    """The best-scoring visible keys, `[T, S, K]`, best first and padded with -1.
+    """The best-scoring visible keys, or blocks of them, `[T, S, K]`, best first and padded with -1.
 
-    With `weights`, scores come from index keys and `S` is 1. Without, from labels, by query head.
+    With `weights`, the heads' scores are summed and `S` is 1. Without, each head has a list.
     """
     layout, count = pages.layout, top_k.count
     num_lists = q.shape[1] if weights is None else 1
-    block = min(max(count, _MIN_BLOCK_TOKENS), batch.table.shape[1] * layout.page_size)
+    size, capacity = top_k.block_size, batch.table.shape[1] * layout.page_size
+    block = round_up(min(max(count * size, _MIN_BLOCK_TOKENS), capacity), size)
 
     def merge_block(
         q: Array, weights: Array | None, query: _Query, best: tuple[Array, Array], number: Array
@@ -171,8 +173,13 @@ def select_tokens(
         scores = _scores(layout, pages.buffers, _slots(pages, batch, query, keys), q, weights)
         scores = jnp.where(scores == 0, 0, scores)  # Or -0 would lose a tie with 0.
         visible = jnp.broadcast_to(_visible(query, keys)[0], scores.shape)
-        scores = jnp.concatenate([best[0], jnp.where(visible, scores, -jnp.inf)], axis=1)
-        keys = jnp.concatenate([best[1], jnp.where(visible, keys, -1)], axis=1)
+        scores = jnp.where(visible, scores, -jnp.inf).reshape(num_lists, -1, size).max(axis=2)
+        blocks = jnp.where(visible, keys[None] // size, -1)[:, ::size]
+        if top_k.local_blocks:
+            is_local = (blocks >= 0) & (query.position // size - blocks < top_k.local_blocks)
+            scores = jnp.where(is_local, jnp.inf, scores)
+        scores = jnp.concatenate([best[0], scores], axis=1)
+        keys = jnp.concatenate([best[1], blocks], axis=1)
         scores, order = lax.top_k(scores, count)
         return scores, jnp.take_along_axis(keys, order, axis=1)
 
@@ -183,15 +190,18 @@ def select_tokens(
         num_blocks = -(-(query.end_key - query.first_key).max() // block)
         return lax.fori_loop(0, num_blocks, lambda n, b: merge(q, weights, query, b, n), none)[1]
 
-    gathered = block * (layout.heads.num_heads * q.shape[2] + 2 * q.shape[1])
+    field = layout.fields["index" if "index" in layout.fields else "label"]
+    gathered = block * (math.prod(field.shape) + 2 * q.shape[1])
     return _in_chunks(select, (q, weights, _queries(batch, len(q), options)), gathered)
 
 
 def _scores(
     layout: PoolLayout, buffers: storage.Buffers, slots: Array, q: Array, weights: Array | None
 ) -> Array:
-    if weights is not None:
+    if "index" in layout.fields:
         products = _product("hd,kd->hk", q, rows.read_field(layout, buffers, "index", slots))
+        if weights is None:
+            return products
         return _product("h,hk->k", weights, jax.nn.relu(products))[None]
     labels = rows.read_field(layout, buffers, "label", slots)
     grouped = q.reshape(labels.shape[1], -1, q.shape[1])

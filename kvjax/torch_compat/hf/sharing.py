@@ -110,6 +110,11 @@ def with_identities(
 def _spec_of(config: Any) -> ModelSpec:
     """Images are refused, so layers that attend to an image alone, as Mllama's do, hold nothing."""
     spec = ModelSpec.from_hf(config)
+    if any(layer.extra_roles for layer in spec.layers):
+        raise UnsupportedError(
+            f"A {config.model_type} model pools or indexes its keys in a cache of its own, which "
+            "the bridge does not stand in for. Use transformers' cache, or TorchKVCache."
+        )
     if config.is_encoder_decoder:
         return spec
     layers = tuple(dataclasses.replace(layer, cross_attention=None) for layer in spec.layers)

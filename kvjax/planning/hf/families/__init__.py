@@ -4,7 +4,8 @@ To add one, write a function that calls `stack` with the family's layer pattern 
 register it under its `model_type`. Families that are not here are read by `stack` alone.
 """
 
-from kvjax.planning.hf.families import attending, recurrent  # noqa: F401  (they register readers)
+# These three register their readers.
+from kvjax.planning.hf.families import attending, compressed, recurrent  # noqa: F401
 from kvjax.planning.hf.families.encoders import encoder, encoder_decoder
 from kvjax.planning.hf.families.registry import READERS, Reader
 

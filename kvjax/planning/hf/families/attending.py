@@ -1,9 +1,10 @@
 """Families whose layers all attend to the model's own tokens."""
 
-from kvjax.planning.hf.attention import NUM_KV_HEADS
+from kvjax.planning.hf.attention import NUM_HEADS, NUM_KV_HEADS
 from kvjax.planning.hf.config import Config
 from kvjax.planning.hf.families.registry import family
 from kvjax.planning.hf.stack import KINDS, LAYER_TYPES, Stack, every, listed, num_layers, stack
+from kvjax.planning.hf.suspects import refuse_unread
 from kvjax.planning.hf.windows import has_window
 
 
@@ -170,3 +171,24 @@ def _mistral_large4(config: Config) -> Stack:
         fields["qk_nope_head_dim"] = sum(widths)
     plain = {index: fields for index in range(num_layers(config)) if not rotary(index)}
     return stack(config.override({"per_layer_config": plain}))
+
+
+@family("nemotron-nas nemotron_nas")
+def _searched_blocks(config: Config) -> Stack:
+    """Each block has its own number of KV heads, or no attention at all."""
+    blocks, num_heads = config.sections("block_configs"), config.size(*NUM_HEADS)
+    if len(blocks) != num_layers(config):
+        raise config.error("block_configs", f"must have {num_layers(config)} entries")
+    by_layer = {}
+    for index, attention in enumerate(block.section("attention") for block in blocks):
+        if attention.flag("no_op") or attention.flag("replace_with_linear"):
+            continue
+        num_kv_heads, rest = divmod(num_heads, attention.size("n_heads_in_group"))
+        if rest:
+            raise attention.error("n_heads_in_group", f"does not divide the {num_heads} heads")
+        if attention.has("num_sink_tokens"):
+            raise attention.unsupported(*attention.find("num_sink_tokens"))
+        refuse_unread(attention)
+        by_layer[index] = {"num_key_value_heads": num_kv_heads}
+    config = config.override({"per_layer_config": by_layer})
+    return stack(config, lambda index: "full" if index in by_layer else "none")

@@ -17,31 +17,18 @@ from kvjax.planning.hf.windows import has_window
 @family("qwen3_next qwen3_5 qwen3_5_moe olmo_hybrid lara_mini")
 def _gated_delta(config: Config) -> Stack:
     config.ignore("^linear_(a_log|dt|allow)")
-    names = (
-        "num_value_heads",
-        "value_head_dim",
-        "num_key_heads",
-        "key_head_dim",
-        "conv_kernel_dim",
-    )
     return stack(
         config,
         lambda index: every(config.size("full_attention_interval"), "state")(index),
-        state=lambda: states.mamba2(config, *(f"linear_{name}" for name in names)),
+        state=lambda: states.gated_delta(config),
     )
 
 
 @family("kimi_linear bailing_hybrid")
 def _delta_attention(config: Config) -> Stack:
     config.ignore("^kda_(lower_bound|safe_gate)$")
-    old = config.section("linear_attn_config")
-    if old.fields:
-        sizes = old.size("num_heads"), old.size("head_dim"), old.size("short_conv_kernel_size")
-    else:
-        kernel = config.size("linear_conv_kernel_dim", "short_conv_kernel_size")
-        sizes = config.size("linear_num_heads"), config.size("linear_head_dim"), kernel
-    config.ignore("^linear_(num_heads|head_dim|conv_kernel_dim)$")
-    linear = old.sizes("kda_layers")
+    sizes = states.delta_attention_sizes(config)
+    linear = config.section("linear_attn_config").sizes("kda_layers")
 
     def pattern(index: int) -> str:
         if linear is not None:
@@ -152,7 +139,7 @@ def _lightning(config: Config) -> Stack:
         config,
         listed(config, {0: "state", 1: "full"}, "attn_type_list"),
         state=lambda: RecurrentState((), states.temporal(config, *shape)),
-        full_slides=has_window(config),
+        full_means="window" if has_window(config) else "full",
     )
 
 
