@@ -8,6 +8,8 @@ from hypothesis import HealthCheck, settings
 
 # Virtual devices for the sharding tests. JAX reads this when it is first imported.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# The command would otherwise keep compiled steps in the home folder.
+os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 

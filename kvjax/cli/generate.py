@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any
 
+import platformdirs
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -65,7 +66,7 @@ def generate(
     seed: Annotated[int | None, _option("Sampling", "Makes sampling repeatable.")] = None,
     draft_tokens: Annotated[int, _option("Sampling", "Tokens to guess from n-grams.", min=0)] = 0,
     kv_dtype: Annotated[
-        str | None, _option("Cache", "Such as bf16, fp8_e4m3 or fp4. Default: as --dtype.")
+        str | None, _option("Cache", "Such as bf16, fp8_e4m3 or fp4. Default: the model's.")
     ] = None,
     memory: Annotated[
         str | None, _option("Cache", "A cap on the pool, such as 2GiB. Default: what is free.")
@@ -84,7 +85,7 @@ def generate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Generate text with a Llama, Mistral, Qwen2 or Qwen3 model."""
+    """Generate text with a Llama, Mistral or Qwen model."""
     console = Console(stderr=True, markup=False, highlight=False)
     try:
         from kvjax import engine as lib  # Not at the top, so that the other commands need no JAX.
@@ -104,6 +105,7 @@ def generate(
     )
     if prompt is None:
         prompt, system = list(demo.QUESTIONS), demo.SYSTEM if system is None else system
+    _keep_compiled_steps()
     mesh = _mesh(tp)
     files = kvjax.ModelFiles(model, revision=revision)
     tokenizer = None if random_weights else lib.Tokenizer(files)
@@ -123,7 +125,7 @@ def generate(
         page_size=page_size,
         max_running_requests=max_running_requests,
         max_step_tokens=max_step_tokens,
-        kv_dtype=kv_dtype or llama.dtype,
+        kv_dtype=kv_dtype or ("auto" if llama.config.spec.declared_kv_dtype else llama.dtype),
         num_draft_tokens=draft_tokens,
         tp=tp,
         reuse=prefix_cache,
@@ -135,6 +137,17 @@ def generate(
         print(json.dumps(result))
     else:
         _print([text for text in prompt for _ in range(samples)], result)
+
+
+def _keep_compiled_steps() -> None:
+    """Turn on JAX's compilation cache, unless the user has chosen its place or turned it off."""
+    import jax
+
+    settings = jax.config.values
+    if settings["jax_compilation_cache_dir"] is None and settings["jax_enable_compilation_cache"]:
+        folder = platformdirs.user_cache_path("kvjax") / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", 1 << 30)
 
 
 def _mesh(tp: int) -> Any:

@@ -13,6 +13,7 @@ Source = str | os.PathLike[str] | kvjax.ModelFiles
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SCALE_NAMES = ("{0}_scale", "{0}_proj.{0}_scale", "{0}_cache.scale", "attn.{0}_scale", "kv_scale")
 
 
 def open_files(source: Source) -> kvjax.ModelFiles:
@@ -52,6 +53,24 @@ class Checkpoint:
         return _HEAD in self._stored and not np.array_equal(
             self.read(_HEAD, shape), self.read(_EMBEDDING, shape)
         )
+
+    def kv_scales(self) -> tuple[tuple[float, ...], ...] | None:
+        """`Llama.kv_scales`, if the config declares an fp8 cache."""
+        if self._config.spec.declared_kv_dtype != "fp8_e4m3":
+            return None
+        layers = range(len(self._config.spec.layers))
+        return tuple(tuple(self._kv_scale(layer, kind) for layer in layers) for kind in "kv")
+
+    def _kv_scale(self, layer: int, kind: str) -> float:
+        """Exporters leave out a scale of 1. Of one for each head, the largest suits them all."""
+        names = (f"model.layers.{layer}.self_attn.{name.format(kind)}" for name in _SCALE_NAMES)
+        if (name := next((name for name in names if name in self._stored), None)) is None:
+            return 1.0
+        file, key = self._stored[name]
+        scales = file.get_tensor(key).astype(np.float32)
+        if not scales.size or not (np.isfinite(scales) & (scales > 0)).all():
+            raise kvjax.ConfigError(f"{name} of {self._name} must be positive, not {scales}.")
+        return float(scales.max())
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if (module := name.split(".")[-2]) in self._fused:

@@ -54,7 +54,7 @@ class ModelConfig:
         is_hybrid = family.startswith("qwen3_5")
         text = _qwen3_5_text(config) if is_hybrid else config
         is_silu = text.get("hidden_act", "silu") in ("silu", "swish")
-        if not is_silu or config.get("quantization_config") or text.get("quantization_config"):
+        if not is_silu or any(map(_quantizes_weights, (config, text))):
             raise kvjax.UnsupportedError("The engine runs unquantised models with SiLU only.")
         if text.get("is_causal") is False:
             raise kvjax.UnsupportedError("The engine runs causal models only; is_causal is false.")
@@ -100,6 +100,17 @@ class HybridConfig(ModelConfig):
 
     norms_add_one: ClassVar[bool] = True
     gated_attention: ClassVar[bool] = True
+
+
+def _quantizes_weights(config: Mapping[str, Any]) -> bool:
+    """A checkpoint may be quantised in its KV cache alone."""
+    fields = config.get("quantization_config")
+    if not isinstance(fields, Mapping):
+        return bool(fields)
+    declares_kv = fields.get("kv_cache_scheme") or fields.get("kv_cache_quant_algo")
+    return bool(
+        fields and (not declares_kv or fields.get("config_groups") or fields.get("quant_algo"))
+    )
 
 
 def _qwen3_5_text(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from typing import NoReturn
 
 import jax
 import numpy as np
+from rich.console import Console
+from rich.progress import track
 
 import kvjax
 from kvjax.engine.interrupts import clean_interrupts
@@ -53,7 +55,7 @@ class Engine:
         self.stats = EngineStats()
         self._vocab_size = model.config.vocab_size
         self._overlap = overlap and not self.plan.num_draft_tokens
-        self._runner = Runner(model, cache)
+        self._runner = Runner(model, _with_calibration(cache, model))
         self._scheduler = Scheduler(manager, self.stats)
         self._in_flight: tuple[list[Work], list[Span], Choice] | None = None
         self._update: tuple[list[jax.Array], str] | None = None
@@ -259,15 +261,24 @@ class Engine:
             self.manager.invalidate(version)
             self._update = None
 
-    def warm_up(self, *, sampled: bool = False, prompt_logprobs: bool = False) -> None:
-        """Compile every shape of step now; with `sampled`, for temperatures above zero too."""
+    def warm_up(
+        self, *, sampled: bool = False, prompt_logprobs: bool = False, progress: bool | None = None
+    ) -> None:
+        """Compile every shape of step now, several at a time.
+
+        Args:
+            sampled: Also for temperatures above zero.
+            progress: Whether to show a progress bar on stderr. By default, if that is a terminal.
+        """
+        console = Console(stderr=True)
+        is_shown = console.is_terminal if progress is None else progress
         with self._changing():
             self._drain()
             if self.tiers:
                 self._runner.cache = self.tiers.warm_up(self._runner.cache)
-            # The first runs twice, since a step's results may be placed unlike its arguments.
-            for bucket in (self.plan.buckets[0], *self.plan.buckets):
-                self._runner.warm_up(bucket, sampled, prompt_logprobs)
+            steps, total = self._runner.warm_up(sampled, prompt_logprobs), len(self.plan.buckets)
+            for _ in track(steps, "Compiling", total, console=console, disable=not is_shown):
+                pass
 
     def backends(self) -> dict[str, tuple[str, ...]]:
         """The back end of each kernel, in the largest decode and prefill steps."""
@@ -338,6 +349,14 @@ class Engine:
                 f"{self.plan.context_len}. Shorten it or raise context_len."
             )
         return prompt
+
+
+def _with_calibration(cache: kvjax.KVCache, model: Llama) -> kvjax.KVCache:
+    """The cache with the checkpoint's fp8 scales, unless the caller has given it others."""
+    scales = [pool.scales for pool in cache.pools if pool.scales is not None]
+    if model.kv_scales is None or not scales or any((each != 1).any() for each in scales):
+        return cache
+    return cache.with_scales(*np.array(model.kv_scales))
 
 
 def _never(seq: kvjax.Sequence) -> bool:

@@ -70,10 +70,18 @@ class Llama(nnx.Module):
     """A decoder of the Llama family, or Qwen 3.5. Build it with `load_model` or `random_model`."""
 
     def __init__(
-        self, config: ModelConfig, load: Loader, *, scan: bool | None = None, own_head: bool = False
+        self,
+        config: ModelConfig,
+        load: Loader,
+        *,
+        scan: bool | None = None,
+        own_head: bool = False,
+        kv_scales: tuple[tuple[float, ...], ...] | None = None,
     ) -> None:
         """With `own_head`, a head is loaded even if the config ties it to the embedding."""
         self.config = config
+        self.kv_scales = kv_scales
+        """Each layer's fp8 scale for keys, then each one's for values, if it was calibrated."""
         if scan is None:
             # A scan compiles sooner, but on GPU a large model runs faster without it.
             scan = jax.default_backend() != "gpu" or config.hidden_size < 2048

@@ -1,7 +1,10 @@
 """The device side of the engine: the jitted step, and what it keeps between steps."""
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -16,6 +19,7 @@ from kvjax.engine.sampler import Choice
 
 _SCORED_ROWS = 256
 """Prompt tokens whose logits exist at one time. A whole step's could take gigabytes."""
+_MAX_COMPILERS = 16
 
 
 @functools.partial(
@@ -110,13 +114,32 @@ class Runner:
             choice.prompt_logprobs.copy_to_host_async()
         return choice
 
-    def warm_up(self, bucket: kvjax.Bucket, sampled: bool, scored: bool) -> None:
-        """Run an empty step, through all the programs that one with these options may need."""
+    def warm_up(self, sampled: bool, scored: bool) -> Iterator[kvjax.Bucket]:
+        """Run an empty step of each bucket, through all the programs that these options need."""
         every_filter = Sampling(temperature=1, top_k=1, top_p=0)
         requests = [Request(np.zeros(1, np.int32), every_filter, 0)] if sampled else None
-        self.run(kvjax.StepInputs.empty(bucket), requests)
-        if scored:
-            self.run(kvjax.StepInputs.empty(bucket), None, np.zeros(bucket.num_tokens, np.int32))
+        buckets = self.cache.plan.buckets
+        # A step's results may be placed unlike its arguments, and all later steps get those.
+        self.run(kvjax.StepInputs.empty(buckets[0]), None)
+        # Tracing holds the interpreter, but XLA compiles without it.
+        compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILERS))
+        waiting: collections.deque[tuple[kvjax.Bucket, list[Any], list[Future[Any]]]]
+        waiting = collections.deque()
+        try:
+            for bucket in buckets:
+                inputs = kvjax.StepInputs.empty(bucket)
+                targets = [None, *[np.zeros(bucket.num_tokens, np.int32)] * scored]
+                arguments = self.structure, self.weights, self.cache, inputs, self._previous
+                lowered = (forward.lower(*arguments, each) for each in targets)
+                waiting.append((bucket, targets, [compilers.submit(x.compile) for x in lowered]))
+                while waiting and (bucket is buckets[-1] or all(f.done() for f in waiting[0][2])):
+                    ready, targets, futures = waiting.popleft()
+                    for own, future in zip(targets, futures, strict=True):
+                        future.result()
+                        self.run(kvjax.StepInputs.empty(ready), requests, own)
+                    yield ready
+        finally:
+            compilers.shutdown(wait=False, cancel_futures=True)
 
     def flatten_alike(self, model: Llama) -> list[jax.Array]:
         """The weights of a model that can take this one's place in the compiled steps."""
@@ -124,7 +147,7 @@ class Runner:
         new, old = ([(w.shape, w.dtype) for w in group] for group in (weights, self.weights))
         if (structure, new) != (self.structure, old):
             raise kvjax.InvalidArgumentError(
-                "The new model must have the config, dtype and `scan` of the old one."
+                "The new model must have the config, dtype, KV scales and `scan` of the old one."
             )
         return weights
 

@@ -53,6 +53,7 @@ class Scheduler:
 
     def __init__(self, manager: kvjax.CacheManager, stats: EngineStats) -> None:
         self.manager, self.plan, self.stats = manager, manager.plan, stats
+        self._step_tokens = max(b.num_tokens for b in self.plan.buckets if b.kind == "extend")
         self.waiting: collections.deque[list[Request]] = collections.deque()
         """The samples of each prompt that has not been admitted."""
         self.retracted: list[Job] = []
@@ -83,7 +84,7 @@ class Scheduler:
             self._fork(job)
         if not (self.waiting or self.retracted) or (self._pool_is_full and self.running):
             return
-        budget = self.plan.max_step_tokens - sum(job.todo for job in self.running)
+        budget = self._step_tokens - sum(job.todo for job in self.running)
         while budget > 0 and (new := self._start_next()):
             self.running.append(new)
             budget -= new.todo
@@ -151,7 +152,7 @@ class Scheduler:
         ready = [job for job in self.running if job.room and not is_loading(job.seq)]
         # Decoding goes first, so that a long prompt does not stall the answers under way.
         jobs = sorted(((job, todo) for job in ready if (todo := job.todo)), key=lambda x: x[1] > 1)
-        budget = self.plan.max_step_tokens
+        budget = self._step_tokens
         while True:
             work = self._share_out(jobs, budget)
             drafts = [item.drafts for item in work]

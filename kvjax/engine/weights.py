@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 import kvjax
 from kvjax.engine.checkpoint import Checkpoint, Source, open_files
 from kvjax.engine.config import HybridConfig, ModelConfig
-from kvjax.engine.layers import Weight
+from kvjax.engine.layers import Loader, Weight
 from kvjax.engine.model import Llama
 
 _DIGEST_CHUNK_BYTES = 256 * 2**20
@@ -47,7 +47,9 @@ def load_model(
             array = np.stack([tensors.read(name, weight.shape) for name in names])
         return jax.device_put(array.astype(dtype, copy=False), _sharding(weight, mesh))
 
-    return Llama(config, load, scan=scan, own_head=tensors.has_own_head())
+    return _build(
+        config, load, scan=scan, own_head=tensors.has_own_head(), kv_scales=tensors.kv_scales()
+    )
 
 
 def random_model(
@@ -71,7 +73,27 @@ def random_model(
         draw = _drawer(shape, dtype, _sharding(weight, mesh))
         return draw(np.array(seeds, np.uint32), weight.typical - spread, weight.typical + spread)
 
-    return Llama(config, load, scan=scan)
+    return _build(config, load, scan=scan)
+
+
+def _build(config: ModelConfig, load: Loader, **options: Any) -> Llama:
+    num_loaded = 0
+
+    def load_now(weight: Weight) -> jax.Array:
+        nonlocal num_loaded
+        try:
+            array = load(weight).block_until_ready()
+        except (MemoryError, ValueError, jax.errors.JaxRuntimeError) as error:
+            if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            raise kvjax.CapacityError(
+                f"The weights do not fit: memory ran out at {weight.name}, after "
+                f"{num_loaded / 2**30:.1f} GiB. Use 16 bits, more devices or a smaller model."
+            ) from error
+        num_loaded += array.nbytes
+        return array
+
+    return Llama(config, load_now, **options)
 
 
 def weight_version(model: Llama) -> str:

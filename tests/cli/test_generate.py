@@ -146,6 +146,21 @@ def test_a_device_that_is_out_of_memory_gives_one_line(folder, capsys, monkeypat
     assert "Lower --memory" in line
 
 
+def test_a_second_run_finds_its_steps_compiled(folder, tmp_path):
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
+    environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_LOG_COMPILES": "1"}
+    del environment["JAX_ENABLE_COMPILATION_CACHE"]
+    command = [sys.executable, "-m", "kvjax", "generate", "--model", folder, "--json"]
+    command += ["--prompt", "w5", "--max-new-tokens", "2"]
+    first, second = (
+        subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
+        for _ in range(2)
+    )
+    hit = "Persistent compilation cache hit for 'jit_forward'"
+    assert (hit in first.stderr, hit in second.stderr) == (False, True)
+    assert json.loads(first.stdout)["outputs"] == json.loads(second.stdout)["outputs"]
+
+
 def test_a_flax_that_does_not_fit_jax_gives_one_line(folder, tmp_path):
     (tmp_path / "flax.py").write_text("from jax import a_removed_name")
     path = os.pathsep.join([str(tmp_path), *sys.path])

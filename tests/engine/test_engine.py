@@ -1,6 +1,7 @@
 import ast
 import dataclasses
 import functools
+import threading
 from pathlib import Path
 
 import jax
@@ -190,6 +191,23 @@ def test_nothing_compiles_after_warm_up():
         engine.generate(PROMPTS, dataclasses.replace(WARM, n=3))
         engine.generate(PROMPTS, GREEDY)
     assert min(engine.stats.forks, engine.stats.retractions, engine.stats.drafted_tokens) > 0
+
+
+def test_warm_up_compiles_on_other_threads_and_shows_progress(capsys):
+    engine, threads = make_engine(tiny_model(), max_total_tokens=100), []
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and "forward" in fun_name:
+            threads.append(threading.current_thread())
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        engine.warm_up(progress=True)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert len(threads) >= len(engine.plan.buckets) > 3
+    assert threads.count(threading.current_thread()) == 1
+    assert "100%" in capsys.readouterr().err
 
 
 def test_a_second_engine_takes_over_a_cache_and_its_manager():

@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import kvjax
-from kvjax.engine import Sampling, Tokenizer, load_model, random_model, weight_version
+from kvjax.engine import Engine, Sampling, Tokenizer, load_model, random_model, weight_version
 from kvjax.planning.limits import MAX_CONFIG_BYTES
-from tests.support.tiny_models import CONFIG, make_engine, save_checkpoint, tiny_model
+from tests.support.tiny_models import CONFIG, PLAN, make_engine, save_checkpoint, tiny_model
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 HELLO = [{"role": "user", "content": "w5 w6"}]
@@ -193,3 +193,63 @@ def test_a_chat_template_that_fails_says_why(folder, template, message):
     edit_json(folder / "tokenizer_config.json", chat_template=template)
     with pytest.raises(kvjax.KVJaxError, match=message):
         Tokenizer(folder).encode_chat(HELLO)
+
+
+FP8_KV = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"type": "float", "num_bits": 8}}
+
+
+def calibrate(folder, name, scale):
+    """Make the values 1,000 times as large, which fp8 holds only with a scale."""
+
+    def change(tensors):
+        for layer in (0, 1):
+            prefix = f"model.layers.{layer}.self_attn."
+            tensors[prefix + "v_proj.weight"] *= 1000
+            tensors[prefix + "o_proj.weight"] /= 1000
+            tensors[prefix + name] = np.asarray(np.float32(scale) * (layer + 1))
+
+    edit_weights(folder, change)
+    edit_json(folder / "config.json", quantization_config=FP8_KV)
+
+
+@pytest.mark.parametrize(
+    ("name", "scale"),
+    [
+        ("v_scale", 16),
+        ("v_proj.v_scale", [16]),
+        ("v_cache.scale", [[[2]], [[16]]]),
+        ("kv_scale", 16),
+    ],
+)
+def test_a_checkpoints_kv_scales_reach_an_fp8_cache(folder, name, scale):
+    calibrate(folder, name, scale)
+    model = load_model(folder)
+
+    def logprobs(kv_dtype, own_scale=None):
+        plan = kvjax.plan(model.config.spec, kv_dtype=kv_dtype, **PLAN)
+        cache = kvjax.KVCache.create(plan)
+        cache = cache if own_scale is None else cache.with_scales(own_scale)
+        engine = Engine(model, cache, kvjax.CacheManager(plan))
+        (request,) = engine.generate([range(14)], Sampling(max_new_tokens=1, prompt_logprobs=True))
+        return np.array(request.prompt_logprobs)
+
+    assert model.kv_scales == ((16, 32) if name == "kv_scale" else (1, 1), (16, 32))
+    exact = logprobs("float32")
+    assert (
+        np.abs(logprobs("auto") - exact).mean() < 0.1 < np.abs(logprobs("auto", 0.5) - exact).mean()
+    )
+
+
+def test_bad_scales_and_quantised_weights_are_refused(folder):
+    calibrate(folder, "k_scale", 0)
+    with pytest.raises(kvjax.ConfigError, match=r"k_scale of .* must be positive"):
+        load_model(folder)
+    edit_json(folder / "config.json", quantization_config=FP8_KV | {"config_groups": {"0": {}}})
+    with pytest.raises(kvjax.UnsupportedError, match="unquantised"):
+        load_model(folder)
+
+
+def test_weights_that_do_not_fit_are_one_clear_error():
+    with pytest.raises(kvjax.CapacityError, match=r"do not fit: .* model.embed_tokens") as caught:
+        random_model(CONFIG | {"vocab_size": 2**24, "hidden_size": 2**24, "head_dim": 8})
+    assert "\n" not in str(caught.value)
