@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from kvjax.pools.cache import KVCache
     from kvjax.pools.compression import compress
     from kvjax.pools.device import plan
+    from kvjax.pools.loops import advance
     from kvjax.pools.mamba import LayerState, MambaPool
     from kvjax.pools.mha import DoubleSparseTokenToKVPool, MHATokenToKVPool
     from kvjax.pools.mla import MLATokenToKVPool, NSATokenToKVPool
@@ -119,6 +120,7 @@ __all__ = [
     "TokenToKVPoolAllocator",
     "TooManySequencesError",
     "UnsupportedError",
+    "advance",
     "attend",
     "backends_used",
     "causal_conv",
@@ -144,6 +146,7 @@ _DEVICE_HALF = {
     "kvjax.pools.cache": ("KVCache",),
     "kvjax.pools.compression": ("compress",),
     "kvjax.pools.device": ("plan",),
+    "kvjax.pools.loops": ("advance",),
     "kvjax.pools.mamba": ("LayerState", "MambaPool"),
     "kvjax.pools.mha": ("DoubleSparseTokenToKVPool", "MHATokenToKVPool"),
     "kvjax.pools.mla": ("MLATokenToKVPool", "NSATokenToKVPool"),

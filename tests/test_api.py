@@ -32,7 +32,8 @@ MADE_BY_KVJAX = {
 """Users get these from a function or a `create` method, so their constructors are not public."""
 INTERNAL = {
     "Batch": "counts draft_slots in_step placement rows shared stamp state_slots",
-    "Bucket": "has_encoder has_trees num_copies num_entries num_moves num_states num_tables owner",
+    "Bucket": "has_encoder has_trees num_copies num_entries num_moves num_states num_tables owner "
+    "shares_prefixes",
     "CacheManager": "free_pages step_log",
     "Format": "default_top_k describe fields heads is_kv is_state shard with_options",
     "KVCache": "placement record",

@@ -4,6 +4,7 @@ import bisect
 
 import numpy as np
 
+from kvjax.errors import InvalidArgumentError
 from kvjax.manager.inputs import FieldMap, StepInputs, field_map
 from kvjax.planning.buckets import Bucket, BucketKind
 from kvjax.planning.plans import Plan
@@ -18,6 +19,8 @@ _SERVED_BY: dict[BucketKind, tuple[BucketKind, ...]] = {
     "wide": ("wide", "tree"),
     "tree": ("tree",),
     "image": ("image",),
+    "shared_loop": ("shared_loop", "loop"),
+    "loop": ("loop",),
 }
 _MAX_PADDING = 16
 """A step leaves its kind of bucket rather than pad to more than this many times its tokens."""
@@ -45,6 +48,10 @@ class BucketIndex:
 
     def choose_common(self, needs: list[Needs]) -> Bucket:
         kinds, tokens, seqs, entries = zip(*needs, strict=True)
+        if len({kind.endswith("loop") for kind in kinds}) > 1:
+            raise InvalidArgumentError(
+                "If one replica runs a loop, all must. An idle one takes prepare_loop([], [])."
+            )
         kind = max(kinds, key=list(_SERVED_BY).index)
         return self.choose((kind, max(tokens), max(seqs), max(entries))).bucket
 

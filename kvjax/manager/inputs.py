@@ -58,8 +58,10 @@ class StepFields(NamedTuple):
     span_ends: Any
     """[T] in an image bucket: where in its sequence each token's image ends; otherwise 0."""
     shared: Any
-    """[2, B] in a shared_decode bucket: each sequence's `RaggedBatch.shared_len`, then its
+    """[2, B] in a bucket that shares prefixes: each sequence's `RaggedBatch.shared_len`, then its
     `shared_group`."""
+    num_steps: Any
+    """[B] in a loop: the steps that are reserved for each sequence."""
     stamp: Any
     """[5]: the step's `order.Stamp`."""
 
@@ -116,7 +118,8 @@ def field_map(bucket: Bucket) -> FieldMap:
         encoder_lens=(seqs if bucket.has_encoder else 0,),
         encoder_writes=(seqs if bucket.has_encoder else 0,),
         span_ends=(bucket.num_tokens if bucket.kind == "image" else 0,),
-        shared=(2, seqs if bucket.kind == "shared_decode" else 0),
+        shared=(2, seqs if bucket.shares_prefixes else 0),
+        num_steps=(seqs if bucket.num_steps > 1 else 0,),
         stamp=(len(Stamp._fields),),
     )
     ends = np.cumsum([math.prod(shape) for shape in shapes]).tolist()

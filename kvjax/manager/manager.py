@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from kvjax.manager.audit import audit
 from kvjax.manager.books import Books, Weights
 from kvjax.manager.drafts import PerSequence
 from kvjax.manager.guard import Guard, Guarded, exclusive, mending
+from kvjax.manager.loops import read_num_steps
 from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.order import StepLog
 from kvjax.manager.overlap import Overlap
-from kvjax.manager.sequence import Rows, Sequence, SequenceState, as_list, check_distinct
+from kvjax.manager.sequence import Members, Rows, Sequence, SequenceState, as_list, check_distinct
 from kvjax.manager.sharing import Sharing
 from kvjax.manager.stats import Counters, Stats, snapshot
 from kvjax.manager.step import Step, work_of
@@ -46,7 +48,7 @@ class CacheManager(Guarded):
         reuse: Whether prefixes are cached at all. By default, as planned.
         weight_version: Names the weights, for storage that outlives this process.
         checkpoint_interval: Decoded tokens between the points at which a sequence's recurrent
-            state is cached. It is rounded up to whole pages.
+            state is cached, besides the end of its last page. It is rounded up to whole pages.
     """
 
     def __init__(
@@ -77,7 +79,7 @@ class CacheManager(Guarded):
             plan.page_size,
             plan.pair_keys,
         )
-        self._rows = rows = Rows(plan, guard.lock)
+        self._rows = rows = Rows(plan, guard.lock, reuse)
         self._open, self._overlap = OpenSteps(tree, StepLog()), Overlap(len(rows.states))
         self._sharing = Sharing(tree, rows, self._open, reuse, interval)
         self._stepper = Stepper(self._sharing, self._overlap, guard)
@@ -174,7 +176,7 @@ class CacheManager(Guarded):
         else:
             known = rows.vectors.known[members.vectors()[0]]
             is_long = bool(seqs) and known.item(known.argmax()) > self._plan.context_len
-            if is_long or (self._open.works and self._open.have_drafts()):
+            if is_long or (self._open.works and self._open.may_append()):
                 for seq in seqs:
                     self._with_room(seq, 1)
             self._books.guard.is_changing = True
@@ -209,7 +211,7 @@ class CacheManager(Guarded):
         state = self._rows.state_of(seq)
         if state.is_released:
             self._rows.running_state_of(seq)
-        self._open.check_no_draft_ids(state)
+        self._open.check_no_ids_due(state)
         # The last token sampled needs no KV, so it may lie one past the context.
         if state.known + count > self._plan.context_len + 1:
             raise InvalidArgumentError(
@@ -344,30 +346,45 @@ class CacheManager(Guarded):
             OutOfPagesError: Some group is short of `error.shortfall` pages.
             SequenceError: A token's id is neither appended nor among the previous step's samples.
         """
+        return self._prepare(self._rows.members(as_list(seqs)), num_tokens, drafts, draft_parents)
+
+    @exclusive
+    def prepare_loop(self, seqs: Iterable[Sequence], num_steps: Ints | int) -> Step:
+        """Reserve up to `num_steps` decode steps for each sequence, to run in one jitted call.
+
+        `kvjax.advance` goes from each to the next, and `commit` takes the ids that were sampled.
+        """
         members = self._rows.members(as_list(seqs))
+        reserved = read_num_steps(self._rows, members.rows, num_steps)
+        return self._prepare(members, 1, None, None, reserved)
+
+    def _prepare(self, members: Members, *arguments: Any) -> Step:
         if self._rows.dropped:
             self._books.guard.is_changing = True
             self._release_dropped()
             self._books.guard.is_changing = False
         try:
-            prepared = self._stepper.prepare(members, num_tokens, drafts, draft_parents)
+            prepared = self._stepper.prepare(members, *arguments)
         except OutOfPagesError:
             self._rows.forget_batches()  # They may be all that still refers to a sequence.
             raise
         return Step(self._stepper, members.seqs, *prepared)
 
     @exclusive
-    def commit(self, step: Step, accepted: PerSequence | None = None) -> None:
+    def commit(
+        self, step: Step, accepted: PerSequence | None = None, *, sampled: Any = None
+    ) -> None:
         """Record that the step has been dispatched: its KV now exists and may be shared.
 
         Args:
             accepted: After drafts, for each sequence the number accepted, or the accepted path as
                 draft indices. Their ids are appended if `prepare` was given them.
+            sampled: After a loop, its last batch's `sampled`. Those ids are appended.
         """
         work = work_of(step, self._stepper)
         if work.status != "prepared":
             raise _closed(step, work.status)
-        self._stepper.commit(work, accepted)
+        self._stepper.commit(work, accepted, sampled)
         self._counters.num_steps += 1
 
     @exclusive

@@ -20,8 +20,9 @@ class OpenSteps:
         """Whether a step has lost a sequence. It may yet run, and write to pages that are free."""
         return any(work.withdrawn for work in self.works)
 
-    def have_drafts(self) -> bool:
-        return any(work.drafts for work in self.works)
+    def may_append(self) -> bool:
+        """Whether committing any of them could add ids to a sequence."""
+        return any(work.drafts or work.num_steps for work in self.works)
 
     def overlapping(self, rows: list[int]) -> list[Work]:
         """The steps that have any of these rows' sequences."""
@@ -65,8 +66,9 @@ class OpenSteps:
         if self.is_busy(seq):
             raise SequenceError(f"{seq} cannot be {action} until its step is committed.")
 
-    def check_no_draft_ids(self, seq: SequenceState) -> None:
-        """Committing drafts appends the ids that were accepted, so no others may come first."""
+    def check_no_ids_due(self, seq: SequenceState) -> None:
+        """If a commit will append ids to the sequence, no others may come first."""
         for work in self.works:
-            if work.drafts and (index := work.index_of(seq)) is not None and work.drafts[index].ids:
-                raise SequenceError(f"Commit the drafts of {seq} before appending to it.")
+            if (index := work.index_of(seq)) is not None and work.appends_at_commit(index):
+                what = "drafts" if work.drafts else "loop"
+                raise SequenceError(f"Commit the {what} of {seq} before appending to it.")

@@ -98,7 +98,7 @@ class SequenceState:
         self.branch_at = 0
         """The length at which its prompt left a known prefix, or 0."""
         self.checkpoint_len = 0
-        """The length of the saved states that wait for their token ids, or 0."""
+        """The length of the saved states that are not in the tree yet, or 0."""
 
     @property
     def computed(self) -> int:
@@ -345,7 +345,7 @@ class Rows:
     indexes quickly, and `vectors` has a NumPy view of each.
     """
 
-    def __init__(self, plan: Plan, lock: Any) -> None:
+    def __init__(self, plan: Plan, lock: Any, reuse: bool) -> None:
         self.plan, self.lock, self.num_created = plan, lock, 0
         self.page_size, self.pair_keys = plan.page_size, plan.pair_keys
         count = plan.max_running_requests + plan.num_prealloc_rows
@@ -364,6 +364,11 @@ class Rows:
         """By state group and row: the slot of a steady sequence."""
         self.state_is_shared: set[int] = set()
         """Steady rows that end on a checkpoint, and so take a new state slot with their page."""
+        arenas = [plan.arenas[g.arena] for g in plan.groups if g.retention.is_state]
+        room = min((arena.num_pages - 1 for arena in arenas), default=0)
+        self.saves_every_page = reuse and room >= (3 + plan.num_draft_tokens) * count
+        """Whether a sequence keeps the state of its last page boundary until it passes the next.
+        With its live state and the one that a step writes, that takes three slots."""
         self.page_lists: list[list[Any]] = [[None] * count for _ in plan.groups]
         """By rule and row: the sequence's list of pages, if the rule is a paged one."""
         self.recent_ids = np.zeros((count, _ROW_WIDTH), np.int32)

@@ -61,7 +61,7 @@ class Sharing:
 
     def forget_sequences(self) -> None:
         self.awaiting_ids: dict[SequenceState, None] = {}
-        """Sequences with a checkpoint whose token ids have not all arrived."""
+        """Sequences with a checkpoint that is due for the tree, once its token ids have arrived."""
         self._offers = Offers(self.page_size)
 
     # Reuse.
@@ -162,22 +162,28 @@ class Sharing:
             return 0
         length = last - last % self.page_size
         is_wanted = last >= self.rows.next_checkpoint[seq.row] or last <= seq.prefill_end
+        is_wanted |= self.rows.saves_every_page
         return length if is_wanted and first <= length <= seq.shareable else 0
 
     def after_commit(self, seq: SequenceState, start: int, checkpoint_len: int) -> None:
         """A step has taken the sequence on from `start`, and may have saved its states."""
+        is_prefill, waiting = start < seq.prefill_end, self.awaiting_ids
         if checkpoint_len:
-            seq.checkpoint_len, computed = checkpoint_len, seq.computed
-            if computed >= self.rows.next_checkpoint[seq.row]:
-                self.rows.next_checkpoint[seq.row] = (
-                    computed // self._interval + 1
-                ) * self._interval
-        if start < seq.prefill_end or seq.checkpoint_len:
+            seq.checkpoint_len, computed, due = (
+                checkpoint_len,
+                seq.computed,
+                self.rows.next_checkpoint,
+            )
+            if is_prefill or computed >= due[seq.row]:
+                waiting[seq] = None
+            if computed >= due[seq.row]:
+                due[seq.row] = (computed // self._interval + 1) * self._interval
+        if is_prefill or seq in waiting:
             self.publish(seq)
         if seq.publishes:
             self._offers.add(seq)
-        if seq.checkpoint_len:
-            self.awaiting_ids[seq] = None
+        if waiting and not 0 < seq.checkpoint_len <= seq.shareable:
+            waiting.pop(seq, None)
         seq.update_steady()
 
     def after_advance(self, seq: SequenceState, start: int) -> None:
@@ -191,7 +197,6 @@ class Sharing:
     def ids_arrived(self) -> None:
         """Publish the checkpoints that have had to wait for token ids."""
         for seq in [seq for seq in self.awaiting_ids if not self.steps.is_busy(seq)]:
-            del self.awaiting_ids[seq]
             self.after_commit(seq, NEVER, 0)
 
     def publish(self, seq: SequenceState) -> None:

@@ -1,5 +1,8 @@
 """Prepares steps, and commits them."""
 
+import itertools
+from typing import Any
+
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
@@ -7,6 +10,7 @@ from kvjax.manager.buckets import BucketIndex, Needs
 from kvjax.manager.drafts import PerSequence, read_accepted, read_drafts
 from kvjax.manager.guard import Guard
 from kvjax.manager.inputs import StepInputs
+from kvjax.manager.loops import read_sampled
 from kvjax.manager.overlap import Overlap
 from kvjax.manager.sequence import Members
 from kvjax.manager.shared_prefixes import NOTHING_SHARED, find_shared_prefixes
@@ -32,6 +36,7 @@ class Stepper:
         num_tokens: Ints | int,
         drafts: PerSequence | None,
         draft_parents: PerSequence | None,
+        num_steps: list[int] | None = None,
     ) -> tuple[Work, StepInputs, Needs]:
         plan, tree, size = self.plan, self.tree, len(members.rows)
         if size > plan.max_running_requests:
@@ -50,7 +55,7 @@ class Stepper:
         if self.open.works:
             replaced = self.open.overlapping(members.rows)
             newest_open = max((w.number for w in self.open.works if w not in replaced), default=0)
-        work = Work(self.rows, members, num_tokens, checked, self.overlap, newest_open)
+        work = Work(self.rows, members, num_tokens, checked, self.overlap, newest_open, num_steps)
 
         short = []
         for arena, count in work.count_wanted(tree).items():
@@ -72,7 +77,7 @@ class Stepper:
             make_room(tree, arena, count)
         work.take_pages(tree)
         for chunk in work.chunks if self.sharing.rope_len != NEVER else ():
-            if max(chunk.end, self.rows.known[chunk.seq.row]) > self.sharing.rope_len:
+            if max(chunk.reserved_end, self.rows.known[chunk.seq.row]) > self.sharing.rope_len:
                 chunk.seq.shareable = min(chunk.seq.shareable, chunk.start)
         stamp: tuple[int, ...] = ()
         if size:
@@ -85,8 +90,8 @@ class Stepper:
             shared = members.shared
         return work, *pack(work, tree, self.rows, self.buckets, shared, stamp)
 
-    def commit(self, work: Work, accepted: PerSequence | None) -> None:
-        paths, num_drafts = None, 0
+    def commit(self, work: Work, accepted: PerSequence | None, sampled: Any) -> None:
+        paths, num_drafts, new_ids = None, 0, read_sampled(sampled, work.num_steps)
         if accepted is not None or work.drafts is not None:
             num_drafts = self.plan.num_draft_tokens
             paths = read_accepted(accepted, work.drafts, len(work.rows), num_drafts)
@@ -95,6 +100,9 @@ class Stepper:
         if work.steady is not None:
             self._commit_steady(work, *work.steady)
         for chunk in work.chunks:
+            if new_ids is not None:
+                chunk.seq.extend(new_ids[chunk.index])
+                chunk.base = chunk.start + len(new_ids[chunk.index]) // 4
             self._commit_chunk(chunk, paths[chunk.index] if paths else None)
         log = self.open.log
         log.commit(work.number)
@@ -117,12 +125,8 @@ class Stepper:
             lists, pages, width = rows.page_lists[rule.index], work.grown[rule.index], rule.width
             for j, row in enumerate(growing):
                 lists[row] += pages[j * width : (j + 1) * width]
-        for j, i in enumerate(work.renewing):
-            seq = rows.states[work.rows[i]]
-            for state in self.tree.states:
-                slots = work.grown[state.index][j * state.width : (j + 1) * state.width]
-                state.replace(seq.holdings.by_rule[state.index], slots)
-            seq.update_steady()
+        if work.renewing:
+            self._commit_states(work, [work.rows[i] for i in work.renewing])
 
         if sharing.can_checkpoint:
             for row in index[ends >= rows.vectors.next_checkpoint[index]].tolist():
@@ -134,6 +138,20 @@ class Stepper:
                 firsts = local.first_column((ends[sliding] - sharing.lag) // self._page_size)
                 for each, first in zip(holdings, firsts.tolist(), strict=True):
                     local.slide(each.by_rule[local.index], each.locked, first)
+
+    def _commit_states(self, work: Work, renewing: list[int]) -> None:
+        """These steady rows have started a page, and written their state to a new slot."""
+        rows, group = self.rows, 0
+        seqs = [rows.states[row] for row in renewing]
+        saves = [row not in rows.state_is_shared for row in renewing]
+        for rule in self.tree.states:
+            fresh = work.grown[rule.index]
+            rule.move_on([seq.holdings.by_rule[rule.index] for seq in seqs], fresh, saves)
+            for j in range(rule.width):
+                rows.state_slots[group][renewing], group = fresh[j :: rule.width], group + 1
+        rows.state_is_shared.difference_update(renewing)
+        for seq in itertools.compress(seqs, saves):
+            seq.checkpoint_len = rows.computed[seq.row] - 1
 
     def _commit_chunk(self, chunk: Chunk, path: list[int] | None) -> None:
         seq, sharing, base, size = chunk.seq, self.sharing, chunk.base, self.plan.page_size

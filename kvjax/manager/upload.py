@@ -43,7 +43,9 @@ def pack(
         changes.append((rule, runs, pages))
         if len(pages) > num_entries * rule.width:
             num_entries = len(pages) // rule.width
-    if kind == "decode" and shared.size:
+    if work.num_steps is not None:
+        kind = "shared_loop" if shared.size else "loop"
+    elif kind == "decode" and shared.size:
         kind = "shared_decode"
     needs = kind, work.num_tokens, size, num_entries
     layout = buckets.choose(needs)
@@ -62,9 +64,9 @@ def pack(
     if tree.states:
         _pack_states(work, tree, rows, packed, layout)
     inputs = StepInputs(packed, layout.bucket)
-    if layout.bucket.kind == "shared_decode":
+    if shared.size and layout.bucket.shares_prefixes:
         inputs.field("shared")[:, :size] = shared
-    if kind in ("wide", "image") or work.drafts or tree.encoders:
+    if kind in ("wide", "image") or work.drafts or work.num_steps or tree.encoders:
         _pack_rare_fields(work, tree, rows, inputs.unpack())
     packed.setflags(write=False)
     return inputs, needs
@@ -187,6 +189,8 @@ def _pack_states(work: Work, tree: Tree, rows: Rows, packed: np.ndarray, layout:
 
 def _pack_rare_fields(work: Work, tree: Tree, rows: Rows, fields: StepFields) -> None:
     size = len(work.rows)
+    if work.num_steps:
+        fields.num_steps[:size] = work.num_steps
     if work.drafts:
         fields.draft_lens[:size] = [len(drafts.parents) for drafts in work.drafts]
         if width := fields.draft_parents.shape[1]:

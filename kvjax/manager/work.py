@@ -27,17 +27,34 @@ from kvjax.prefix.tree import Tree
 
 
 class Chunk(Write):
-    """A sequence that computes its positions `[start, end)`. From `base` on they are drafts."""
+    """A sequence that computes its positions `[start, end)`. From `base` on they are drafts.
 
-    __slots__ = ("base", "drafts", "end", "fresh", "index", "placeholder", "seq", "start", "wanted")
+    In a loop, that is its first step, and the later ones may go on to `reserved_end`.
+    """
 
-    def __init__(self, index: int, seq: SequenceState, count: int, drafts: Drafts) -> None:
+    __slots__ = (
+        "base",
+        "drafts",
+        "end",
+        "fresh",
+        "index",
+        "placeholder",
+        "reserved_end",
+        "seq",
+        "start",
+        "wanted",
+    )
+
+    def __init__(
+        self, index: int, seq: SequenceState, count: int, drafts: Drafts, num_steps: int
+    ) -> None:
         self.index, self.seq, self.drafts, self.placeholder = index, seq, drafts, NO_SOURCE
         rows, holdings = seq.rows, seq.holdings
         self.start, self.num_drafts = rows.computed[seq.row], len(drafts.parents)
         self.base = self.start + count
         self.end = self.base + self.num_drafts
-        have, needed = seq.num_columns(), -(-self.end // rows.page_size)
+        self.reserved_end = self.end + num_steps - 1
+        have, needed = seq.num_columns(), -(-self.reserved_end // rows.page_size)
         self.num_columns = needed if needed > have else have
         self.fresh_from = first = (
             have if holdings.locked is holdings.anchor else holdings.anchor.end
@@ -72,6 +89,7 @@ class Work:
     Args:
         num_tokens: As given to `CacheManager.prepare`.
         newest_open: The number of the newest step that stays uncommitted beside this one.
+        num_steps: If it is a loop, the steps that are reserved for each sequence.
     """
 
     number = 0
@@ -82,7 +100,7 @@ class Work:
     growing: Sequence[int] = ()
     """The indices of the steady sequences that start a new page."""
     renewing: Sequence[int] = ()
-    """Those of them that also move to a new state slot. See `Rows.state_is_shared`."""
+    """Those of them that also move to a new state slot, and so leave a checkpoint behind."""
     withdrawn: frozenset[int] = frozenset()
     """The indices of the sequences that have been released or retracted since."""
 
@@ -94,17 +112,20 @@ class Work:
         drafts: list[Drafts] | None,
         overlap: Overlap,
         newest_open: int,
+        num_steps: list[int] | None,
     ) -> None:
-        self.rows, self.drafts = members.rows, drafts
+        self.rows, self.drafts, self.num_steps = members.rows, drafts, num_steps
         counts, self.num_tokens = _read_counts(num_tokens, len(members.rows))
         lens = counts
         if drafts is not None:
             lens = [count + len(own.parents) for count, own in zip(counts, drafts, strict=True)]
             self.num_tokens = sum(lens)
         others: Sequence[int] = range(len(lens))
-        if 1 in lens:
+        if 1 in lens and num_steps is None:
             others = self._find_steady(rows, members, lens, overlap, newest_open)
-            if shared := rows.state_is_shared:
+            if rows.saves_every_page:
+                self.renewing = self.growing
+            elif shared := rows.state_is_shared:
                 self.renewing = [i for i in self.growing if self.rows[i] in shared]
         self.chunks: list[Chunk] = []
         self.grown: list[Pages] = []
@@ -112,9 +133,9 @@ class Work:
         has_tails = False
         for i in others:
             seq = rows.states[self.rows[i]]
-            self.chunks.append(
-                chunk := Chunk(i, seq, counts[i], drafts[i] if drafts else NO_DRAFTS)
-            )
+            own = drafts[i] if drafts else NO_DRAFTS
+            chunk = Chunk(i, seq, counts[i], own, num_steps[i] if num_steps else 1)
+            self.chunks.append(chunk)
             _check_chunk(chunk, overlap, newest_open)
             has_tails |= seq.holdings.locked is not seq.holdings.anchor
         if has_tails:
@@ -151,6 +172,10 @@ class Work:
         is_steady[others] = False
         self._narrow_steady(is_steady)
         return others
+
+    def appends_at_commit(self, index: int) -> bool:
+        """Whether committing adds ids to that sequence: accepted drafts, or a loop's samples."""
+        return bool(self.num_steps or (self.drafts and self.drafts[index].ids))
 
     def _narrow_steady(self, mask: np.ndarray) -> None:
         assert self.steady is not None

@@ -4,7 +4,10 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Literal
 
-BucketKind = Literal["decode", "shared_decode", "extend", "wide", "tree", "image"]
+BucketKind = Literal[
+    "decode", "shared_decode", "extend", "wide", "tree", "image", "loop", "shared_loop"
+]
+_DECODING = ("decode", "shared_decode", "loop", "shared_loop")
 
 MIN_SHARED_SEQS = 8
 """Below this many sequences, reading a shared prefix once saves less than merging costs."""
@@ -28,6 +31,7 @@ class Bucket:
         wide: an extend step that also copies pages, or has unusually many table changes.
         tree: a wide step that verifies trees of drafts.
         image: a wide or tree step with an image, in which tokens attend both ways.
+        loop, shared_loop: several decode steps in one call. They may copy pages first.
     """
 
     kind: BucketKind
@@ -39,6 +43,8 @@ class Bucket:
     """Room for page copies, per table."""
     num_moves: int = 0
     """Room for slot moves, per table."""
+    num_steps: int = dataclasses.field(default=1, repr=False)
+    """The most steps of a loop."""
     num_tables: int = dataclasses.field(default=1, repr=False)
     num_states: int = dataclasses.field(default=0, repr=False)
     num_drafts: int = dataclasses.field(default=0, repr=False)
@@ -52,7 +58,11 @@ class Bucket:
 
     @property
     def is_decode(self) -> bool:
-        return self.kind in ("decode", "shared_decode")
+        return self.kind in _DECODING
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.kind in ("shared_decode", "shared_loop")
 
     @property
     def has_trees(self) -> bool:
@@ -76,6 +86,7 @@ class StepLimits:
     num_draft_tokens: int
     has_encoder: bool
     shared_prefix: bool
+    max_decode_steps: int = 1
     allows_trees: bool = True
     has_images: bool = False
     owner: tuple[int, ...] = ()
@@ -86,9 +97,8 @@ def list_buckets(limits: StepLimits) -> tuple[Bucket, ...]:
     max_seqs = min(limits.max_seqs, limits.max_tokens)
     decode_sizes = [1, *_ladder(4, max_seqs, 2)] if max_seqs > 1 else [1]
     buckets = [_bucket(limits, "decode", size, size) for size in decode_sizes]
-    if limits.shared_prefix:
-        sizes = [size for size in decode_sizes if size >= MIN_SHARED_SEQS]
-        buckets += [_bucket(limits, "shared_decode", size, size) for size in sizes]
+    sharing = [size for size in decode_sizes if size >= MIN_SHARED_SEQS and limits.shared_prefix]
+    buckets += [_bucket(limits, "shared_decode", size, size) for size in sharing]
     shapes = _shapes(limits, _ladder(16, limits.max_tokens, 2))
     buckets += [_bucket(limits, "extend", *shape) for shape in shapes]
     buckets += _wide_buckets(limits, "wide", _ladder(32, limits.max_tokens, 8))
@@ -98,6 +108,9 @@ def list_buckets(limits: StepLimits) -> tuple[Bucket, ...]:
         buckets += _wide_buckets(limits, "tree", sizes)
     if limits.has_images:
         buckets += _wide_buckets(limits, "image", _ladder(256, limits.max_tokens, 2))
+    if limits.max_decode_steps > 1:
+        buckets += _wide_buckets(limits, "loop", decode_sizes)
+        buckets += _wide_buckets(limits, "shared_loop", sharing)
     return tuple(buckets)
 
 
@@ -128,22 +141,23 @@ def _shapes(limits: StepLimits, sizes: list[int]) -> Iterator[tuple[int, int]]:
 
 
 def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int, num_seqs: int) -> Bucket:
-    is_decode = kind in ("decode", "shared_decode")
+    is_decode, num_steps = kind in _DECODING, limits.max_decode_steps if "loop" in kind else 1
     # A sequence's first step also uploads the pages of its cached prefix.
     prefix_entries = 1024 if is_decode else max(limits.num_columns, 8192)
-    num_entries = prefix_entries + num_tokens // limits.page_size + num_seqs
+    num_entries = prefix_entries + num_tokens * num_steps // limits.page_size + num_seqs
     bucket = Bucket(
         kind,
         num_tokens,
         num_seqs,
         num_entries=min(num_entries, num_seqs * limits.num_columns),
+        num_steps=num_steps,
         num_tables=limits.num_tables,
         num_states=limits.num_states,
         num_drafts=0 if is_decode else limits.num_draft_tokens,
         has_encoder=limits.has_encoder,
         owner=limits.owner,
     )
-    if kind not in ("wide", "tree", "image"):
+    if kind in ("decode", "shared_decode", "extend"):
         return bucket
     # Only a tree's accepted path moves, and its sources and targets can span several shared pages.
     max_moved = max(limits.num_draft_tokens - 1, 0)
@@ -154,7 +168,7 @@ def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int, num_seqs: int
 
 
 def _wide_buckets(limits: StepLimits, kind: BucketKind, sizes: list[int]) -> Iterator[Bucket]:
-    for shape in _shapes(limits, sizes):
+    for shape in zip(sizes, sizes, strict=True) if kind in _DECODING else _shapes(limits, sizes):
         bucket = _bucket(limits, kind, *shape)
         most = bucket.num_seqs * limits.num_columns
         for num_entries in _ladder(8 * bucket.num_entries, most, 32):

@@ -19,6 +19,7 @@ _COUNT_RANGES = {
     "max_total_tokens": (1, limits.MAX_INDEX),
     "context_len": (1, limits.MAX_CONTEXT_LEN),
     "max_step_tokens": (1, limits.MAX_INDEX),
+    "max_decode_steps": (1, limits.MAX_PAGE_SIZE),
     "request_len": (1, limits.MAX_CONTEXT_LEN),
     "max_encoder_len": (1, limits.MAX_CONTEXT_LEN),
     "max_window_tokens": (1, limits.MAX_INDEX),
@@ -53,6 +54,7 @@ class PlanOptions:
     max_total_tokens: int | None = None
     context_len: int | None = None
     max_step_tokens: int | None = None
+    max_decode_steps: int = 1
     request_len: int | None = None
     max_encoder_len: int | None = None
     reuse: bool = True

@@ -269,6 +269,7 @@ class Planner:
             pp=options.pp,
             pp_rank=options.pp_rank,
             budget_bytes=options.budget_bytes,
+            max_decode_steps=options.max_decode_steps,
             lists_all_buckets=options.max_step_tokens is not None,
         )
 

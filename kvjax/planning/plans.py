@@ -90,6 +90,8 @@ class Plan:
     reuse: bool = True
     """Whether there is room for the windows and states of cached prefixes."""
     budget_bytes: int | None = None
+    max_decode_steps: int = 1
+    """The most steps of a loop. With 1 there are no loops."""
     lists_all_buckets: bool = True
     """False if `max_step_tokens` is only what the pool allows."""
 
@@ -200,6 +202,7 @@ class Plan:
             num_draft_tokens=self.num_draft_tokens,
             has_encoder="encoder" in scopes,
             shared_prefix=self.platform == "gpu" and "full" in scopes,
+            max_decode_steps=self.max_decode_steps,
             allows_trees=self.allows_trees,
             has_images=self.bidirectional_images,
             owner=(self._fingerprint(),),

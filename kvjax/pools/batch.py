@@ -60,8 +60,12 @@ class Batch:
     span_ends: jax.Array | None
     """[T] in an image bucket: where in its sequence each token's image ends; otherwise 0."""
     shared: jax.Array | None
-    """[B, 2] in a shared_decode bucket: the length of each sequence's common prefix, and a number
-    for the group that has it."""
+    """[B, 2] in a bucket that shares prefixes: the length of each sequence's, and a number for the
+    group that has it."""
+    steps_left: jax.Array | None
+    """[B] in a loop: how many more steps each sequence may run, this one included."""
+    sampled: jax.Array | None
+    """[B, bucket.num_steps] in a loop: the ids that `advance` has been given so far, then -1."""
     counts: jax.Array
     stamp: jax.Array
     in_step: jax.Array
@@ -73,6 +77,11 @@ class Batch:
     def num_seqs(self) -> jax.Array:
         """How many sequences are not padding; one number for each replica if there are several."""
         return self.counts[0] if self._num_replicas == 1 else self.counts.reshape(-1, 3)[:, 0]
+
+    @property
+    def running(self) -> jax.Array:
+        """[B]: which sequences are neither padding nor, in a loop, at their end."""
+        return self.seq_lens > 0
 
     @property
     def query_lens(self) -> jax.Array:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from kvjax.manager.inputs import StepFields, StepInputs
+from kvjax.manager.loops import NOT_RUN
 from kvjax.pallas.ragged import find_segments
 from kvjax.planning.buckets import Bucket
 from kvjax.planning.plans import Plan
@@ -64,13 +65,12 @@ def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket
         positions, tree_mask = draft_ancestry(fields, seq, indices)
 
     def token_slots(table: ReqToTokenPool) -> Array:
-        column, offset = jnp.divmod(indices, plan.page_size)
         if bucket.is_decode:
-            page = table.get_last_loc(fields.rows, column + 1)
-        else:
-            page = table.req_to_token.at[fields.rows[seq], column].get(mode="clip")
-        return jnp.where(real, page * plan.page_size + offset, -1)
+            return decode_slots(table, fields.rows, indices, real, plan.page_size)
+        return _slots(table, fields.rows[seq], indices, real, plan.page_size)
 
+    is_loop = bucket.num_steps > 1
+    no_ids = jnp.full_like(fields.rows, NOT_RUN, shape=(bucket.num_seqs, bucket.num_steps))
     retentions = [group.retention for group in plan.groups]
     return Batch(
         token_ids=fields.token_ids,
@@ -91,7 +91,9 @@ def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket
         encoder_lens=fields.encoder_lens if bucket.has_encoder else None,
         encoder_writes=fields.encoder_writes > 0 if bucket.has_encoder else None,
         span_ends=fields.span_ends if bucket.kind == "image" else None,
-        shared=fields.shared.T if bucket.kind == "shared_decode" else None,
+        shared=fields.shared.T if bucket.shares_prefixes else None,
+        steps_left=fields.num_steps if is_loop else None,
+        sampled=no_ids if is_loop else None,
         counts=fields.counts,
         stamp=fields.stamp,
         in_step=records.has_begun(record, fields.stamp),
@@ -110,6 +112,21 @@ def encoder_slots(table: ReqToTokenPool, batch: Batch, page_size: int, num_token
     assert batch.encoder_writes is not None
     counts = jnp.where(batch.encoder_writes, batch.encoder_lens, 0)
     seq, index, real = find_segments(counts, num_tokens)
-    column, offset = jnp.divmod(index, page_size)
-    page = table.req_to_token.at[batch.rows[seq], column].get(mode="clip")
+    return _slots(table, batch.rows[seq], index, real, page_size)
+
+
+def decode_slots(
+    table: ReqToTokenPool, rows: Array, positions: Array, real: Array, page_size: int
+) -> Array:
+    """The slot of one position in each of `rows`, or -1 where that is not `real`."""
+    column, offset = jnp.divmod(positions, page_size)
+    return jnp.where(real, table.get_last_loc(rows, column + 1) * page_size + offset, -1)
+
+
+def _slots(
+    table: ReqToTokenPool, rows: Array, positions: Array, real: Array, page_size: int
+) -> Array:
+    """Likewise where `rows` repeat."""
+    column, offset = jnp.divmod(positions, page_size)
+    page = table.req_to_token.at[rows, column].get(mode="clip")
     return jnp.where(real, page * page_size + offset, -1)

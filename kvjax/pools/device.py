@@ -52,6 +52,7 @@ def plan(
     mem_fraction_static: float | None = None,
     total_memory: int | str | None = None,
     max_step_tokens: int | None = None,
+    max_decode_steps: int = 1,
     request_len: int | None = None,
     reuse: bool = True,
     tp: int = 1,

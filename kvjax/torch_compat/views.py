@@ -68,6 +68,8 @@ class TorchKVCache:
             )
         if not step.is_prepared:
             raise SequenceError(f"{step} cannot begin. Call begin between prepare and commit.")
+        if step.bucket.num_steps > 1:
+            raise UnsupportedError("A loop advances inside a jitted function. Use prepare.")
         fields = step.inputs.unpack()
         stamp, reads_state = Stamp(*fields.stamp.tolist()), bool(fields.state_slots[:, 0].any())
         record = advance(self.record, stamp, reads_state)

@@ -26,3 +26,8 @@ def test_own_scheduler_matches_dense_attention_and_loses_no_slot(capsys):
             weights = np.exp(np.einsum("hd,thd->ht", q[-1], k) / 8**0.5)
             output = np.einsum("ht,thd->hd", weights / weights.sum(1, keepdims=True), v)
             assert tokens[end] == output.argmax()
+
+
+def test_a_compressed_cache_gives_the_same_after_a_hit(capsys):
+    runpy.run_path(str(EXAMPLES / "compressed_cache.py"), run_name="__main__")
+    assert "192 of 203 tokens were cached" in capsys.readouterr().out

@@ -221,3 +221,21 @@ def test_eviction_is_per_group():
     groups = sim.manager.stats().groups
     assert (groups["full"].evicted, groups["full"].evictable) == (0, 16)
     assert (groups["state"].evicted, groups["state"].evictable) == (4, 4)
+
+
+@pytest.mark.parametrize("drafts", [[], [0, 0]], ids=["decode", "drafts"])
+def test_a_hybrid_models_next_turn_reuses_the_answer_up_to_its_last_page(drafts):
+    plan = tiny_plan("full+recurrent", max_mamba_cache_size=25, num_draft_tokens=2)
+    for num_steps in range(1, 10):
+        sim = Simulation(plan)
+        request = sim.admit([1] * 6)
+        sim.prefill(request)
+        chain = list(range(len(drafts)))
+        for _ in range(num_steps):
+            sim.step([Job(request, 1, drafts, [i - 1 for i in chain], chain)])
+            sim.deliver([request])
+        assert sim.manager.stats().groups["state"].pinned <= 2
+        sim.release(request)
+        turn = sim.admit([*request.tokens, 2, 2])
+        assert turn.seq.num_cached == len(request.values) // 4 * 4
+        sim.prefill(turn)

@@ -36,6 +36,8 @@ def machine_for(model):
             num_draft_tokens=st.sampled_from([4, 0, 1]),
             pair_keys=st.sampled_from([False, False, True]),
             own_window_pool=st.booleans(),
+            max_mamba_cache_size=st.sampled_from([35, 10]),
+            max_decode_steps=st.just(9),
             policy=st.sampled_from(POLICY_NAMES),
             reuse=st.sampled_from([True, True, True, False]),
             interval=st.sampled_from([4, 1, 256]),
@@ -91,7 +93,8 @@ def run_mixed(num_seeds):
     seen = collections.Counter()
     for seed in range(num_seeds):
         rng = random.Random(seed)
-        plan = tiny_plan("mixed", num_pages=(24, 8)[seed % 2], num_draft_tokens=4)
+        more = {"max_decode_steps": 9, "max_mamba_cache_size": (10, 35)[seed // 2 % 2]}
+        plan = tiny_plan("mixed", num_pages=(24, 8)[seed % 2], num_draft_tokens=4, **more)
         sim = RandomOps(plan, checkpoint_interval=4)
         for _ in range(400):
             sim.random_op(rng)
@@ -104,7 +107,7 @@ def run_mixed(num_seeds):
 
 def test_random_operations_reach_the_hard_cases():
     outcomes = {"hit", "short hit", "evicted", "OutOfPagesError", "fork", "moved path", "dropped"}
-    assert outcomes | {"decode", "extend", "wide", "tree"} <= set(run_mixed(4))
+    assert outcomes | {"decode", "extend", "wide", "tree", "loop"} <= set(run_mixed(4))
 
 
 @pytest.mark.parametrize(

@@ -213,7 +213,7 @@ class AttentionProblem:
     def _visibility(self, tokens, num_keys):
         """Whether each query sees each key, and how far back that key lies."""
         case, num_queries = self.case, tokens.stop - tokens.start
-        if not case.causal:
+        if not case.causal or not num_keys:
             return np.ones((num_queries, num_keys), bool), None
         positions, first_query = np.arange(num_keys), num_keys - num_queries
         visible = positions <= positions[first_query:, None]

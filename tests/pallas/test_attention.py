@@ -50,6 +50,7 @@ CASES = [
     Case("mla-decode", seqs=DECODE, scale=0.05, **MLA),
     Case("mla-fp8", seqs=SHORT, kv_dtype="fp8_e4m3", k_scale=0.02, packed=True, **MLA),
     Case("mla-page-1", seqs=SHORT, page_size=1, packed=True, backends=XLA, **MLA),
+    Case("stopped-in-a-loop", seqs=((1, 40), (1, 0), (1, 9))),
     Case("shared-prefix", seqs=((1, 129), (1, 150), (1, 200)), shared_len=128),
     Case("tree", seqs=((6, 130), (1, 3), (4, 4), (20, 40)), tree=6, backends=XLA),
     Case("tree-window", seqs=((8, 50), (7, 9)), tree=8, window=3, backends=XLA),

@@ -197,7 +197,7 @@ BAD_ROLES = {
     "'a' is taken": lambda: LayerSpec(extra_roles=(Role("a", HEADS), Role("a", TOTAL))),
     "tuple of Role": lambda: LayerSpec(extra_roles=(HEADS,)),
     "name is a string": lambda: Role(HEADS, HEADS),
-    "takes an MHA": lambda: Role("a", Retention()),
+    "takes a format": lambda: Role("a", Retention()),
     "nothing else": lambda: Role("a", HEADS, Retention("state")),
     "has the retention": lambda: Role("a", TOTAL, Retention("window", 2)),
     "kv_dtype must be": lambda: Role("a", HEADS, kv_dtype="int3"),

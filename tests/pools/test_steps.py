@@ -176,7 +176,7 @@ BAD_CALLS = {
     "no multiple of the 2 KV heads": lambda c, b: attend(X[:, :1], c, 0, b),
     "keeps only 3 tokens": lambda c, b: attend(X, c, 1, b, window=4),
     "need causal attention": lambda c, b: attend(X, c, 1, b, causal=False),
-    "needs a layer with index keys": lambda c, b: select_tokens(X, c, 0, b, top_k=2),
+    "needs a role with index keys": lambda c, b: select_tokens(X, c, 0, b, top_k=2),
     "Pass the state after each as drafts": lambda c, b: c.write_state(5, b, c.read_state(5, b)),
     "batch must be a Batch": lambda c, b: c.write(0, StepInputs.empty(b.bucket), X, X),
     "cache must be a KVCache": lambda c, b: attend(X, (c, b), 0, b),

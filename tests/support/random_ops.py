@@ -18,6 +18,7 @@ class RandomOps(Simulation):
         ("op_step", 28),
         ("op_prepare", 10),
         ("op_advance", 12),
+        ("op_loop", 3),
         ("op_drop", 2),
         ("op_deliver", 6),
         ("op_extend", 2),
@@ -131,6 +132,21 @@ class RandomOps(Simulation):
     def op_step(self, rng):
         self.op_prepare(rng)
         self.finish_flights()
+
+    def op_loop(self, rng):
+        if self.plan.max_decode_steps == 1:
+            return
+        self.finish_flights()
+        ready = [r for r in self.running() if len(r.values) + 1 == len(r.tokens)]
+        requests = [r for r in ready if len(r.values) < self.plan.context_len]
+        requests = requests[: self.plan.max_step_tokens]
+        for request in requests:
+            self.deliver_all(request)
+        reserved = [rng.randint(1, self.plan.max_decode_steps) for _ in requests]
+        samples = [random_tokens(rng, rng.choice([n, rng.randint(1, n)])) for n in reserved]
+        with self.may_refuse(kvjax.OutOfPagesError):
+            self.loop(requests, reserved, samples)
+            self.seen["loop"] += bool(requests)
 
     def finish_flights(self):
         for flight in list(self.flights):

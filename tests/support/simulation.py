@@ -415,6 +415,30 @@ class Simulation:
         self.commit(flight)
         return flight.step
 
+    def loop(self, requests, reserved, samples):
+        """Run a loop in which each request stops after its samples, or at the context's end."""
+        step = self.manager.prepare_loop([request.seq for request in requests], reserved)
+        fields = self.device.begin(step.inputs)
+        fields = fields._replace(
+            seq_lens=fields.seq_lens.copy(), state_slots=fields.state_slots.copy()
+        )
+        sampled = np.full((step.bucket.num_seqs, step.bucket.num_steps), -1, np.int32)
+        for turn in range(step.bucket.num_steps):
+            memories = enumerate(map(self.device.memory, self.device.state_groups))
+            states = [memory[fields.state_slots[s, 0], 0] for s, memory in memories]
+            for i, (request, own) in enumerate(zip(requests, samples, strict=True)):
+                if turn < min(len(own), fields.num_steps[i]):
+                    job = Job(request, 1, next_token=own[turn])
+                    stored, written, (values, new) = self.compute(job, self.weights)
+                    self.write(fields, i, job, stored, written)
+                    self.verify(fields, i, job, stored, [state[i] for state in states])
+                    request.values, request.tokens = values, request.tokens + new
+                    request.known, sampled[i, turn] = len(request.tokens), own[turn]
+            fields.seq_lens[:] += 1
+            fields.state_slots[:, 0] = fields.state_slots[:, 1]
+        self.manager.commit(step, sampled=sampled)
+        self.sampled, self.newest = [], max(self.newest, step.number)
+
     def prefill(self, request, chunk=2**30):
         """Compute the request's tokens, and deliver the one that it samples."""
         end = len(request.tokens)

@@ -49,7 +49,7 @@ class Holding:
     lender: Node | None = None
     """For a state or an encoder's pages: the node that owns them, unless the sequence does."""
     saved: Pages | None = None
-    """A state that waits for its token ids before it can be cached. It may be `pages` itself."""
+    """A checkpoint that is not in the tree yet. It may be `pages` itself."""
 
 
 class Write:

@@ -1,5 +1,7 @@
 """The rules whose pages are lent as a whole: a recurrent state, and an encoder's output."""
 
+import itertools
+from array import array
 from typing import Any
 
 import numpy as np
@@ -122,6 +124,17 @@ class StateRule(WholeRule):
         self.drop_saved(held)
         if held.lender is None:
             held.saved = held.pages
+
+    def move_on(self, holdings: list[Holding], fresh: Pages, saves: list[bool]) -> None:
+        """Each of these goes on in fresh slots. If it `saves`, its old state is its checkpoint."""
+        width, older = self.width, array("i")
+        for start, held, is_saved in zip(itertools.count(0, width), holdings, saves, strict=False):
+            if is_saved:
+                older += held.saved or NO_PAGES
+                held.saved, held.pages = held.pages, fresh[start : start + width]
+            else:
+                self.replace(held, fresh[start : start + width])
+        self.give(older)
 
     def hand_saved_to(self, node: Node, held: Holding) -> None:
         if held.saved is None or node.pages[self.index]:
