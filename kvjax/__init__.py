@@ -29,6 +29,7 @@ from kvjax.errors import (
 )
 from kvjax.manager import CacheManager, ForwardMode, Sequence, Step, StepInputs, stack_inputs
 from kvjax.manager.events import PageEvent, PageEvents
+from kvjax.manager.routers import encode_vllm_events, page_hashes
 from kvjax.metrics import PrometheusCollector
 from kvjax.planning import (
     MHA,
@@ -127,10 +128,12 @@ __all__ = [
     "compress",
     "compute_position",
     "content_digest",
+    "encode_vllm_events",
     "fill_token_ids",
     "gated_delta",
     "get_last_loc",
     "merge_attention",
+    "page_hashes",
     "plan",
     "ragged_paged_attention_inputs",
     "select_tokens",

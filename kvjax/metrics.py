@@ -1,7 +1,7 @@
 """A manager's statistics as Prometheus metrics."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
@@ -15,20 +15,31 @@ class PrometheusCollector:
     """Register one with `prometheus_client.REGISTRY.register`. Any thread may scrape it.
 
     Args:
-        labels: Added to every sample, to tell several managers apart.
+        manager: One manager, or several by name or in a list. That name or index is then the
+            label `replica`.
+        labels: Added to every sample.
     """
 
-    def __init__(self, manager: CacheManager, *, labels: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        manager: CacheManager | Mapping[str, CacheManager] | Sequence[CacheManager],
+        *,
+        labels: Mapping[str, str] | None = None,
+    ) -> None:
         try:
             from prometheus_client import core
         except ImportError as error:
             raise UnsupportedError(
                 "PrometheusCollector needs the client library: pip install prometheus-client."
             ) from error
-        if not isinstance(manager, CacheManager):
-            raise InvalidArgumentError(f"Expected a CacheManager, not {type(manager).__name__}.")
-        self._core, self._manager = core, manager
-        self._labels = {str(key): str(value) for key, value in (labels or {}).items()}
+        common = {str(key): str(value) for key, value in (labels or {}).items()}
+        named = dict(enumerate(manager)) if isinstance(manager, list | tuple) else manager
+        self._core, self._managers = core, [(manager, common)]
+        if isinstance(named, Mapping):
+            self._managers = [(m, common | {"replica": str(name)}) for name, m in named.items()]
+        for each, _ in self._managers:
+            if not isinstance(each, CacheManager):
+                raise InvalidArgumentError(f"Expected a CacheManager, not {type(each).__name__}.")
 
     def describe(self) -> list[Any]:
         """Empty, so that a registry accepts several collectors with different labels."""
@@ -36,15 +47,21 @@ class PrometheusCollector:
 
     def collect(self) -> Iterator[Any]:
         families: dict[str, Any] = {}
-        for name, text, labels, value in _samples(self._manager.stats()):
+        for name, text, labels, value in self._all_samples():
             if name not in families:
                 is_counter = name.endswith("_total")
                 kind = (
                     self._core.CounterMetricFamily if is_counter else self._core.GaugeMetricFamily
                 )
                 families[name] = kind(f"kvjax_{name}", text)
-            families[name].add_sample(f"kvjax_{name}", self._labels | labels, value)
+            families[name].add_sample(f"kvjax_{name}", labels, value)
         yield from families.values()
+
+    def _all_samples(self) -> Iterator[_Sample]:
+        for manager, own in self._managers:
+            assert isinstance(manager, CacheManager)
+            for name, text, labels, value in _samples(manager.stats()):
+                yield name, text, own | labels, value
 
 
 def _samples(stats: Stats) -> Iterator[_Sample]:

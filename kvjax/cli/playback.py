@@ -49,12 +49,14 @@ def play(
     manager = CacheManager(layout, setup.policy)
     host_pages = setup.host_capacity // size
     tiering = Tiering(manager, [host_pages], Policies()) if host_pages else None
-    block_ids: dict[int, int] = {}
+    block_ids: dict[object, int] = {}
     for request, length in zip(requests, lengths, strict=True):
         advance()
         if length > room:
             continue
-        blocks = [block_ids.setdefault(each, len(block_ids)) for each in request.hash_ids]
+        has_tail = len(request.hash_ids) * setup.block_tokens < request.input_length
+        names = [*request.hash_ids, *[object()] * has_tail]  # A tail without an id matches nothing.
+        blocks = [block_ids.setdefault(each, len(block_ids)) for each in names]
         counts = [setup.block_tokens] * len(blocks)
         counts[-1] -= sum(counts) - request.input_length
         seq = manager.admit(np.array(blocks, np.int32).repeat(counts))

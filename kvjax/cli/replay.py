@@ -1,5 +1,6 @@
 """`kvjax replay`: what hit rate some traffic would get, by capacity and eviction policy."""
 
+import collections
 import dataclasses
 import itertools
 import json
@@ -17,7 +18,8 @@ from kvjax.cli.playback import Outcome, Setup, play
 from kvjax.cli.traces import TraceRequest, read_trace
 from kvjax.cli.workloads import WORKLOADS, generate_trace
 from kvjax.errors import InvalidArgumentError, UnsupportedError
-from kvjax.planning import ModelSpec, plan
+from kvjax.planning import ModelSpec, Plan, plan
+from kvjax.planning.report import request_bytes
 from kvjax.planning.sizes import format_bytes, parse_count
 from kvjax.prefix.policies import DEFAULT_POLICY, POLICY_NAMES, check_policy
 
@@ -68,11 +70,12 @@ def replay(
     policies = _policies(_split(policy or [DEFAULT_POLICY]))
     has_host = parse_count(host_capacity, "--host-capacity") > 0
     host_tokens = _tokens(host_capacity, "--host-capacity", page_size) if has_host else 0
-    token_bytes = _bytes_per_token(model, kv_dtype) if model else None
+    layout = _plan(model, kv_dtype) if model else None
     figure = _new_figure(plot) if plot else None
     traffic = _load(trace, workload, seed, block_tokens, requests)
     if by_timestamp:
         traffic = _by_timestamp(traffic)
+    token_bytes = _bytes_per_token(layout, traffic) if layout else None
     setups = [
         Setup(size, name, page_size, host_tokens, block_tokens, with_outputs)
         for size, name in itertools.product(capacities, policies)
@@ -110,9 +113,17 @@ def _policies(names: list[str]) -> list[str]:
     return list(POLICY_NAMES) if "all" in names else [check_policy(name) for name in names]
 
 
-def _bytes_per_token(model: str, kv_dtype: str) -> int:
+def _plan(model: str, kv_dtype: str) -> Plan:
     spec = ModelSpec.from_hf(model)
-    return plan(spec, max_total_tokens=spec.context_len, kv_dtype=kv_dtype).bytes_per_token
+    return plan(spec, max_total_tokens=spec.context_len, kv_dtype=kv_dtype)
+
+
+def _bytes_per_token(layout: Plan, traffic: list[TraceRequest]) -> int:
+    """A request keeps one window or state however long it is, so the price depends on lengths."""
+    size = layout.page_size
+    lengths = collections.Counter(-(-request.input_length // size) * size for request in traffic)
+    total = sum(count * request_bytes(layout, length) for length, count in lengths.items())
+    return total // sum(lengths.elements())
 
 
 def _load(

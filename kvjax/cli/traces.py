@@ -16,6 +16,10 @@ from kvjax.errors import InvalidArgumentError
 MAX_LINE_CHARS = 1 << 20
 MAX_ARRAY_CHARS = 1 << 27
 MAX_REQUEST_TOKENS = 1 << 24
+_FORMAT = (
+    "A trace is in Mooncake's format, one request on each line, such as "
+    '{"input_length": 600, "hash_ids": [0, 1]}.'
+)
 _COMMENTS = ("#", "//", "```")
 _QUOTED_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
@@ -23,24 +27,27 @@ _QUOTED_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 class TraceRequest(NamedTuple):
     input_length: int
     hash_ids: list[int]
-    """One id per block of the prompt. Equal ids at equal places mean equal tokens."""
+    """One id per block of the prompt. Equal ids at equal places mean equal tokens.
+    A last block that is not full may have none."""
     output_length: int = 0
     timestamp: float | None = None
 
 
 def read_trace(path: Path, block_tokens: int = 512) -> Iterator[TraceRequest]:
     """Yield the requests of a plain or gzipped file. A bad one raises, with its place."""
+    hint = f" {_FORMAT}"
     with path.open("rb") as raw:
         try:
             for place, record in _records(_as_text(raw)):
                 try:
                     yield _request(record, block_tokens)
+                    hint = ""
                 except ValueError as error:
                     raise ValueError(f"{place}: {error}") from error
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise InvalidArgumentError(f"{path} is a damaged gzip file: {error}.") from error
         except ValueError as error:
-            raise InvalidArgumentError(f"{path}, {error}.") from error
+            raise InvalidArgumentError(f"{path}, {error}.{hint}") from error
 
 
 def _as_text(raw: io.BufferedReader) -> IO[str]:
@@ -91,12 +98,12 @@ def _request(record: Any, block_tokens: int) -> TraceRequest:
     length = _whole(_unquoted(record["input_length"]), "'input_length'", 1, MAX_REQUEST_TOKENS)
     if not isinstance(ids := record["hash_ids"], list):
         raise ValueError(f"'hash_ids' must be a list, not {reprlib.repr(ids)}")
-    if len(ids) != -(-length // block_tokens):
+    if len(ids) not in (length // block_tokens, -(-length // block_tokens)):
         raise ValueError(
             f"{len(ids)} hash ids do not fit {length} tokens in blocks of {block_tokens}; "
             "see --block-tokens"
         )
-    if set(map(type, ids)) != {int}:
+    if set(map(type, ids)) - {int}:
         # A float above 2**53 has lost digits, so different ids could read as one.
         ids = [
             value if type(value) is int else _whole(value, "a hash id", -(2**53), 2**53)

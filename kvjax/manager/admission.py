@@ -17,6 +17,8 @@ from kvjax.prefix.identity import (
     namespace,
     page_marks,
 )
+from kvjax.prefix.keys import PrefixKey
+from kvjax.prefix.tokens import Ints, as_int32
 from kvjax.prefix.tree import Tree
 
 _PLAIN = Identity(namespace(None, None, None), (), {}, 0, 0)
@@ -113,6 +115,20 @@ class Admission:
                     f"the whole pool has {arena.free.capacity}. Shorten it or plan more memory."
                 )
         self._longest_accepted = max(self._longest_accepted, num_tokens)
+
+
+def whole_pages(
+    token_ids: Ints, page_size: int, content: Iterable[Content], pair_keys: bool, has_images: bool
+) -> PrefixKey:
+    """The key of all that a request could publish, for those who have no sequence of it."""
+    ids = as_int32(token_ids, "Token ids")
+    checked = check_content(content, 0, len(ids))
+    images = lookahead.image_spans(checked) if has_images else []
+    marks = page_marks([*checked, *images], page_size, pair_keys)
+    end = max(len(ids) - pair_keys, 0) // page_size
+    if pair_keys:
+        return PrefixKey.of_pairs(ids.tobytes(), 0, end, page_size, marks)
+    return PrefixKey(ids.tobytes(), 0, end, 4 * page_size, marks)
 
 
 def truncated(plan: Plan, identity: Identity, num_tokens: int) -> Identity:

@@ -1,6 +1,7 @@
 """Tells a cache-aware router which prefixes this replica holds."""
 
 import dataclasses
+import itertools
 from typing import Literal
 
 import numpy as np
@@ -9,7 +10,8 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.manager.guard import Guarded, exclusive
 from kvjax.manager.manager import CacheManager, books_of
 from kvjax.planning.limits import check_int
-from kvjax.prefix.hashes import node_digests
+from kvjax.prefix.hashes import chain, event_seed
+from kvjax.prefix.identity import Label, adapter_of
 from kvjax.prefix.nodes import Node, TreeListener
 from kvjax.prefix.tree import Tree
 
@@ -23,11 +25,14 @@ class PageEvent:
     kind: Literal["stored", "removed", "cleared"]
     tier: Tier
     hashes: tuple[str, ...] = ()
-    """Chained over the ids, salt, adapter and content, and the same in every process."""
+    """As `page_hashes` gives them."""
     parent_hash: str = ""
-    """The page before the first. A prefix starts from a hash of its salt and adapter."""
+    """That of the page before the first; empty at the start of a prefix."""
     token_ids: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     """For `stored`: the pages' ids."""
+    page_size: int = 0
+    adapter: Label = None
+    """As given to `admit`. The salt is in the hashes alone."""
 
 
 class PageEvents(Guarded):
@@ -65,6 +70,8 @@ class _Recorder(TreeListener):
         self._events: list[PageEvent] | None = None
         """None while the next `drain` is to describe everything."""
         self._num_pages = 0
+        self._chains: dict[Node, tuple[int, list[bytes]]] = {}
+        """By node: a column at or before its start, the hash before that, and those from it on."""
         tree.listeners.append(self)
 
     def drain(self) -> list[PageEvent]:
@@ -77,7 +84,7 @@ class _Recorder(TreeListener):
     def close(self) -> None:
         if self in self._tree.listeners:
             self._tree.listeners.remove(self)
-        self._events = None
+        self.was_reset()
 
     def _describe_all(self) -> list[PageEvent]:
         events = [PageEvent("cleared", "device"), PageEvent("cleared", "host")]
@@ -101,8 +108,29 @@ class _Recorder(TreeListener):
         if group == self._group:
             self._note("stored" if is_stored else "removed", "host", node, offsets)
 
+    def removed(self, node: Node) -> None:
+        self._chains.pop(node, None)
+
     def was_reset(self) -> None:
-        self._events = None
+        self._events, self._chains = None, {}
+
+    def _hashes(self, node: Node) -> list[bytes]:
+        """The hash before the node's first page, and then its pages'."""
+
+        def known(each: Node) -> list[bytes]:
+            first, digests = self._chains[each]
+            return digests[each.start - first : each.end - first + 1]
+
+        def is_unknown(each: Node) -> bool:
+            # A node can lose its first and last columns, or absorb its parent's.
+            return each not in self._chains or each.start < self._chains[each][0]
+
+        size = self._tree.page_bytes
+        for each in reversed(list(itertools.takewhile(is_unknown, node.ancestry()))):
+            prior = event_seed(each.edge) if each.parent is None else known(each.parent)[-1]
+            own = chain(prior, each.key, size, {0: each.edge[size:]})
+            self._chains[each] = each.start, [prior, *own]
+        return known(node)
 
     def _note(
         self, kind: Literal["stored", "removed"], tier: Tier, node: Node, offsets: np.ndarray
@@ -120,12 +148,14 @@ class _Recorder(TreeListener):
         if node.parent is None or not len(offsets):
             return []
         size, events = self._tree.page_bytes, []
-        digests = [node_digests(node.parent, size)[-1], *node_digests(node, size)]
+        digests, (*_, root) = self._hashes(node), node.ancestry()
+        about = self._tree.page_size, adapter_of(root.edge)
         ids_per_token = size // 4 // self._tree.page_size
         for run in np.split(offsets, np.flatnonzero(np.diff(offsets) > 1) + 1):
             start, end = int(run[0]), int(run[-1]) + 1
             key = node.key[start * size : end * size] if kind == "stored" else b""
             ids = np.frombuffer(key, np.int32)[::ids_per_token].tolist()
             hashes = tuple(digest.hex() for digest in digests[start + 1 : end + 1])
-            events.append(PageEvent(kind, tier, hashes, digests[start].hex(), tuple(ids)))
+            parent = digests[start].hex() if node.start + start else ""
+            events.append(PageEvent(kind, tier, hashes, parent, tuple(ids), *about))
         return events

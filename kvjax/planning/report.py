@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kvjax.planning.layout import PoolLayout
-from kvjax.planning.plans import Plan
+from kvjax.planning.plans import Plan, arena_page_bytes
 
 
 class Item(NamedTuple):
@@ -42,6 +42,15 @@ def requests_that_fit(plan: Plan, length: int) -> int:
         )
     fitting = ((a.num_pages - 1) // each for a, each in zip(plan.arenas, pages, strict=True))
     return min(plan.max_running_requests, *fitting)
+
+
+def request_bytes(plan: Plan, length: int) -> int:
+    """What one request of `length` tokens keeps: its KV, its last windows and one state."""
+    sizes = length, plan.max_encoder_len, plan.page_size
+    return sum(
+        group.retention.pages_in_decode(*sizes) * arena_page_bytes(plan, group.arena)
+        for group in plan.groups
+    )
 
 
 def _num_slots(pool: PoolLayout) -> int:

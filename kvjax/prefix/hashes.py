@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.prefix.identity import namespace
 from kvjax.prefix.nodes import Node
 from kvjax.prefix.tokens import Ints, as_int32
 
@@ -52,6 +53,11 @@ def node_digests(node: Node, page_bytes: int) -> list[bytes]:
 def root_digest(namespace: bytes) -> bytes:
     """What the chain of a salt, adapter and encoder input starts from."""
     return _link(b"kvjax namespace\0", namespace)
+
+
+def event_seed(name: bytes) -> bytes:
+    """What the chain of events starts from: for a plain request nothing, as in SGLang."""
+    return b"" if name == namespace(None, None, None) else root_digest(name)
 
 
 def encoder_digests(namespace: bytes, num_pages: int) -> list[bytes]:

@@ -88,6 +88,16 @@ def namespace(salt: Label, adapter: Label, encoder: EncoderInput | None) -> byte
     return name + encode_label(num_tokens, "num_tokens") + _encode_digest(encoder.digest)
 
 
+def adapter_of(name: bytes) -> Label:
+    """The adapter that a `namespace` was made with."""
+    for _ in ("salt", "adapter"):
+        tag, size = name[:1], int.from_bytes(name[1:9], "little")
+        data, name = (b"", name[1:]) if tag == b"-" else (name[9 : 9 + size], name[9 + size :])
+    if tag == b"s":
+        return data.decode("utf-8", "surrogatepass")
+    return int(data, 16) if tag == b"i" else data if tag == b"b" else None
+
+
 def check_content(content: Iterable[Content], start: int, end: int) -> list[Content]:
     """Check that each item is a non-empty range within the tokens `[start, end)`."""
     if not hasattr(content, "__iter__"):

@@ -82,9 +82,9 @@ class Tree:
         for listener in self.listeners:
             listener.was_reset()
 
-    def nodes(self) -> Iterator[Node]:
-        """Every node that is not private, parents first. For audits and other rare work only."""
-        stack = list(self.roots.values())[::-1]
+    def nodes(self, top: Node | None = None) -> Iterator[Node]:
+        """Every node that is not private, or those from `top` down, parents first. It is slow."""
+        stack = list(self.roots.values())[::-1] if top is None else [top]
         while stack:
             node = stack.pop()
             yield node

@@ -1,26 +1,35 @@
 """The lower tiers' one entry point."""
 
 import contextlib
+import functools
 import logging
 import math
 import numbers
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from collections.abc import Sequence as ListOf
 from typing import Any, Self, TypeVar
 
-from kvjax.errors import InvalidArgumentError
+import numpy as np
+
+from kvjax.errors import InvalidArgumentError, StorageError
 from kvjax.manager import CacheManager, Sequence
+from kvjax.manager.admission import whole_pages
 from kvjax.manager.guard import Guarded, exclusive, mending
 from kvjax.manager.manager import books_of
+from kvjax.planning.limits import check_int
+from kvjax.prefix.identity import Content, EncoderInput, Label, namespace
+from kvjax.prefix.tokens import Ints
 from kvjax.tiers.device_pages import DevicePages, outside_any_mesh, reach_device
 from kvjax.tiers.host_pool import HostPool
 from kvjax.tiers.in_step import InStep
-from kvjax.tiers.keys import binding, needs_migration
+from kvjax.tiers.keys import binding, needs_migration, page_key
 from kvjax.tiers.migration import WithUnmaskedPages
 from kvjax.tiers.opening import open_storage
 from kvjax.tiers.page_format import check_storable, page_formats
+from kvjax.tiers.placement.purge import Purge
+from kvjax.tiers.placement.survey import Prefix
 from kvjax.tiers.placement.tiering import Policies, Tiering, check_manager
 from kvjax.tiers.placement.transfers import Agree, Copy, PrefetchPolicy, WritePolicy
 from kvjax.tiers.ram import size_host_pool
@@ -69,6 +78,7 @@ class Tiers(Guarded):
     _storage: WithUnmaskedPages
     _calls: StorageCalls | None
     _tiering: Tiering
+    _agree: Agree
     _owns_storage: bool
     _is_closed: bool
 
@@ -110,6 +120,7 @@ class Tiers(Guarded):
         self._in_step, self._has_refused_copy = InStep(device, manager.step_log), False
         if storage is not None:
             self._calls = StorageCalls(plan, self._storage, pool, self._bind, storage_timeout)
+        self._agree = agree
         self._tiering = Tiering(
             manager, num_pages, policies, copier=self._copy, store=self._calls, agree=agree
         )
@@ -149,6 +160,44 @@ class Tiers(Guarded):
             while self._tiering.any_unwritten():
                 self._sync_later()
             return self._pool.cache
+
+    @exclusive
+    def purge(
+        self,
+        cache: Any,
+        token_ids: Ints,
+        salt: Label = None,
+        adapter: Label = None,
+        *,
+        content: Iterable[Content] = (),
+        encoder: EncoderInput | None = None,
+        keep: int = 0,
+    ) -> None:
+        """Delete a request's pages, and those that continue them, from every tier.
+
+        The arguments are those of `admit`, and `cache` is not donated. The whole pages within the
+        first `keep` tokens stay, such as a system prompt's.
+
+        Raises:
+            SequenceError: A running sequence uses those pages.
+            StorageError: The store failed. The pages are still in memory, so call it again.
+        """
+        plan, tiering = self._manager.plan, self._tiering
+        size, first = plan.page_size, check_int("keep", keep) // plan.page_size
+        key = whole_pages(token_ids, size, content, plan.pair_keys, plan.bidirectional_images)
+        if key.end <= first:
+            raise InvalidArgumentError(f"There is no whole page of {size} after {keep} tokens.")
+        name = namespace(salt, adapter, encoder)
+        prefix = Prefix(name, key, -(-encoder.num_tokens // size) if encoder else 0, ())
+        with self._lending(cache):
+            purge = Purge(tiering.index, prefix, first)
+            if self._calls is not None:
+                # Or a write in flight would put a page back.
+                tiering.finish_started_writes(functools.partial(self._calls.wait, _POLL_SECONDS))
+                purge = Purge(tiering.index, prefix, first)
+                self._purge_storage(purge.stored_names())
+            tiering.books.guard.is_changing = True
+            purge.remove_from_memory()
 
     @exclusive
     def warm_up(self, cache: Cache) -> Cache:
@@ -219,6 +268,17 @@ class Tiers(Guarded):
         bound = binding(plan, version, pool.formats, pool.device.scales(pool.cache))
         self._storage.follow(bound, needs_migration(plan, version))
         return bound
+
+    def _purge_storage(self, names: list[tuple[int, bytes]]) -> None:
+        """Raises on every rank if it fails on one, so that all keep the same pages."""
+        bound, failure = self._bind(), None
+        try:
+            self._storage.purge([page_key(bound, *name).hex() for name in names])
+        except Exception as error:
+            failure = error
+        if not self._agree(np.array([failure is None], np.int32))[0]:
+            cause = failure or "it failed on another rank"
+            raise StorageError(f"Storage may still have pages of this prefix: {cause}") from failure
 
     def _sync_later(self) -> None:
         assert self._calls is not None

@@ -5,6 +5,7 @@ is kept in the store. No page is rewritten: a lookup that misses tries the key w
 """
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -66,6 +67,12 @@ class WithUnmaskedPages(Storage):
         """Forget the value that `get` gives."""
         unmasked = self._unmasked([key], [False])
         self._storage.delete(unmasked[0] if unmasked and not self._storage.exists(key) else key)
+
+    def purge(self, keys: Sequence[str]) -> None:
+        """Forget the keys' values, with and without their masks."""
+        both = [*keys, *self._unmasked(keys, [False] * len(keys)).values()]
+        for key in itertools.compress(both, self._storage.batch_exists(both)):
+            self._storage.delete(key)
 
     def get(self, key: str) -> bytes | None:
         return self.batch_get([key])[0]

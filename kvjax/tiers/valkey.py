@@ -1,4 +1,4 @@
-"""A store that replicas share: a Valkey or Redis server."""
+"""A store that replicas share: a Valkey or Redis server, cluster, or primary behind sentinels."""
 
 import contextlib
 import itertools
@@ -7,6 +7,7 @@ import math
 import numbers
 import socket
 import ssl
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ class ValkeyStorage(Storage):
 
     `url` is `valkey://[user:password@]host[:port][/db]`, `valkeys://` for TLS, the same with
     `redis`, or `unix://path`; its query may hold the client's options, such as `ssl_ca_certs`.
+    For a cluster, name any of its nodes. `valkey+sentinel://host[,host...]/service` asks sentinels.
     A request fails after `timeout` seconds of silence, and the next one connects again.
 
     Raises:
@@ -35,11 +37,17 @@ class ValkeyStorage(Storage):
     _address: str
     _client: Any
     _errors: Any
+    _failures: tuple[type[Exception], ...]
+    _joining: threading.Lock
+    _options: dict[str, Any]
     _secrets: list[str]
+    _sentinels: Any = None
 
     def __init__(self, url: str, *, timeout: float = 5.0) -> None:
         try:
             import valkey
+
+            from kvjax.tiers.valkey_sentinels import Sentinels
         except ImportError as error:
             raise UnsupportedError(
                 "A Valkey or Redis store needs its client: pip install valkey."
@@ -47,13 +55,20 @@ class ValkeyStorage(Storage):
         if not (isinstance(timeout, numbers.Real) and 0 < timeout < math.inf):
             raise InvalidArgumentError(f"timeout is a positive number of seconds, not {timeout!r}.")
         self._errors = valkey.exceptions
-        self._address, options = parse_url(url)
-        self._secrets = [options[name] for name in ("password", "ssl_password") if name in options]
-        options = {"socket_timeout": timeout, "socket_connect_timeout": timeout} | options
+        self._address, options, sentinels, service = parse_url(url)
+        self._secrets = [value for name, value in options.items() if name.endswith("password")]
+        timeouts = {"socket_timeout": timeout, "socket_connect_timeout": timeout}
+        self._options = options = timeouts | options
+        self._failures = valkey.ValkeyError, self._errors.ValkeyClusterException, OSError
+        self._joining = threading.Lock()
         try:
-            self._client = valkey.Valkey.from_url(
-                self._address, valkey_connect_func=self._log_in, **options
-            )
+            if sentinels:
+                self._sentinels = Sentinels(sentinels, service, options)
+                self._client = self._sentinels.client(valkey_connect_func=self._log_in)
+            else:
+                self._client = valkey.Valkey.from_url(
+                    self._address, valkey_connect_func=self._log_in, **options
+                )
             self._client.connection_pool.make_connection()  # checks the options; does not connect
         except (ValueError, TypeError, valkey.ValkeyError) as error:
             raise InvalidArgumentError(
@@ -109,7 +124,28 @@ class ValkeyStorage(Storage):
             self._pipeline([("UNLINK", name) for name in names])
 
     def close(self) -> None:
-        self._client.connection_pool.disconnect()
+        self._client.close()
+        if not self._is_cluster:
+            self._client.connection_pool.disconnect()
+        if self._sentinels is not None:
+            self._sentinels.close()
+
+    @property
+    def _is_cluster(self) -> bool:
+        return not hasattr(self._client, "connection_pool")
+
+    def _join_cluster(self, node: Any) -> None:
+        """That `node` has said that it is part of a cluster, so use the cluster's client."""
+        from valkey.cluster import ValkeyCluster
+
+        with self._joining:
+            if self._client is node:
+                # The nodes may be given other slots at any time, so none can keep its keys' dates.
+                self._eviction = None
+                self._client = ValkeyCluster.from_url(
+                    self._address, require_full_coverage=False, **self._options
+                )
+                node.connection_pool.disconnect(inuse_connections=False)
 
     def _make_room(self, entries: Sequence[tuple[str, memoryview]]) -> int:
         """How many of the entries to write."""
@@ -141,11 +177,15 @@ class ValkeyStorage(Storage):
         dates = [part for key in dating if (date := date_of(key)) for part in (date, _name(key))]
         if dates and self._eviction is not None:
             optional = [*optional, ("ZADD", DATES, "GT", *dates)]
-        with self._client.pipeline(transaction=False) as pipeline:
+        client = self._client
+        with client.pipeline(transaction=False) as pipeline:
             for command in (*optional, *commands):
                 pipeline.execute_command(*command)
             # Its own error would quote the value.
             replies: list[Any] = pipeline.execute(raise_on_error=False)
+        if hasattr(client, "connection_pool") and any(map(_is_from_cluster, replies)):
+            self._join_cluster(client)
+            return self._pipeline(commands)
         for reply in replies[: len(optional)]:
             self._check_can_order(reply)
         for reply in replies[len(optional) :]:
@@ -174,12 +214,14 @@ class ValkeyStorage(Storage):
         """Raise for what waiting cannot mend."""
         errors = self._errors
         try:
+            # A node of a cluster refuses keys of two slots in one command, whichever it has.
+            self._pipeline([], optional=[("TOUCH", _name("0" * 64), _name("1" * 64))])
             self._pipeline([("TOUCH", _name("0" * 64))])
-        except (errors.ValkeyError, OSError) as error:
+        except self._failures as error:
             refusals = errors.AuthenticationError, errors.NoPermissionError, errors.InvalidResponse
-            is_cluster = str(error).startswith(("MOVED", "CLUSTERDOWN"))
-            reason = self._describe(error)
-            if isinstance(error, refusals) or is_cluster or _is_lasting(error.__context__):
+            refusal = self._sentinels and self._sentinels.refusal()
+            reason = refusal or self._describe(error)
+            if refusal or isinstance(error, refusals) or _is_lasting(error.__context__):
                 self.close()
                 raise StorageError(f"Cannot use the server at {self._address}: {reason}") from None
             logger.warning("The server at %s is down, so pages miss: %s", self._address, reason)
@@ -188,8 +230,8 @@ class ValkeyStorage(Storage):
     def _reporting(self) -> Iterator[None]:
         try:
             yield
-        except (self._errors.ValkeyError, OSError) as error:
-            if isinstance(error, self._errors.ReadOnlyError):
+        except self._failures as error:
+            if isinstance(error, self._errors.ReadOnlyError) and not self._is_cluster:
                 # After a failover the name leads to a new primary, which takes a new connection.
                 self._client.connection_pool.disconnect(inuse_connections=False)
             reason = self._describe(error)
@@ -200,6 +242,11 @@ class ValkeyStorage(Storage):
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
         return text
+
+
+def _is_from_cluster(reply: object) -> bool:
+    is_error = isinstance(reply, Exception)
+    return is_error and str(reply).startswith(("MOVED", "ASK", "CROSSSLOT", "CLUSTERDOWN"))
 
 
 def _name(key: str) -> str:

@@ -15,6 +15,10 @@ from kvjax.errors import InvalidArgumentError
 
 _PLAIN, _TLS = ("valkey", "redis"), ("valkeys", "rediss")
 _SCHEMES = (*_PLAIN, *_TLS, "unix")
+_SENTINEL_PORT = 26379
+_SENTINEL_URL = re.compile(
+    r"(\w+)\+sentinel://([^/?#]*@)?([^/?#@]+)/([\w.-]+)((?:[/?].*)?)", re.IGNORECASE
+)
 _FLAGS = dict.fromkeys(("1", "t", "true", "y", "yes", "on", "enabled"), True)
 _FLAGS |= dict.fromkeys(("0", "f", "false", "n", "no", "off", "disabled"), False)
 
@@ -24,6 +28,9 @@ class ServerUrl(NamedTuple):
     """The URL without its user, password and options."""
     options: dict[str, Any]
     """The client's arguments that `address` does not give."""
+    sentinels: tuple[tuple[str, int], ...] = ()
+    service: str = ""
+    """The name by which the sentinels know the primary."""
 
 
 class _Kind(NamedTuple):
@@ -41,6 +48,8 @@ _OPTIONS = {
     "db": _COUNT,
     "username": _TEXT,
     "password": _TEXT,
+    "sentinel_username": _TEXT,
+    "sentinel_password": _TEXT,
     "client_name": _TEXT,
     "lib_name": _TEXT,
     "lib_version": _TEXT,
@@ -66,6 +75,21 @@ _OPTIONS = {
 
 
 def parse_url(url: str) -> ServerUrl:
+    if not (found := isinstance(url, str) and _SENTINEL_URL.fullmatch(url.strip())):
+        server = _parse_server(url)
+        if any(name.startswith("sentinel_") for name in server.options):
+            raise InvalidArgumentError("The storage URL has Sentinel options, but no +sentinel.")
+        return server
+    scheme, login, hosts, service, rest = found.groups("")
+    servers = [_parse_server(f"{scheme}://{login}{host}{rest}") for host in hosts.split(",")]
+    places = [urllib.parse.urlsplit(server.address) for server in servers]
+    options = {"db": int(places[0].path.strip("/") or 0)} | servers[0].options
+    sentinels = tuple((place.hostname or "", place.port or _SENTINEL_PORT) for place in places)
+    address = f"{scheme.lower()}+sentinel://{hosts}/{service}{places[0].path}"
+    return ServerUrl(address, options | {"ssl": scheme.lower() in _TLS}, sentinels, service)
+
+
+def _parse_server(url: str) -> ServerUrl:
     try:
         parts = urllib.parse.urlsplit(url.strip())
         query = urllib.parse.parse_qsl(parts.query, keep_blank_values=True, strict_parsing=True)
@@ -74,7 +98,8 @@ def parse_url(url: str) -> ServerUrl:
         is_valid = False
     if not is_valid:
         raise InvalidArgumentError(
-            "The storage URL is not of the form SCHEME://[user:password@]host[:port][/db], "
+            "The storage URL is not of the form SCHEME://[user:password@]host[:port][/db] or "
+            "SCHEME+sentinel://[user:password@]host[:port][,host...]/service[/db], "
             f"with SCHEME one of {', '.join(_SCHEMES)}, or it has an unknown option. "
             f"Percent-encode any of /?#@ in a password. The options are {', '.join(_OPTIONS)}."
         )

@@ -69,7 +69,7 @@ def test_ways_to_save_a_trace(replay, data):
         ('{"input_length": "1,200", "hash_ids": [1]}', "'input_length' must be a whole number"),
         ('{"input_length": 0, "hash_ids": []}', "'input_length' must be a whole number"),
         ('{"input_length": NaN, "hash_ids": []}', "'input_length' must be a whole number"),
-        ('{"input_length": 513, "hash_ids": [1]}', "1 hash ids do not fit 513 tokens"),
+        ('{"input_length": 1024, "hash_ids": [1]}', "1 hash ids do not fit 1024 tokens"),
         ('{"input_length": 5, "hash_ids": [1e17]}', "a hash id must be"),
         ('{"input_length": 5, "hash_ids": [[1]]}', "a hash id must be"),
         ('{"input_length": 5, "hash_ids": [1], "timestamp": "noon"}', "'timestamp' must be"),
@@ -89,6 +89,8 @@ def test_a_bad_line_is_reported_with_its_number(replay, line, message):
     ("arguments", "data", "message"),
     [
         ([], "\n", "holds no requests"),
+        ([], "TIMESTAMP,ContextTokens\n1,2\n", "Mooncake's format"),
+        ([], '{"messages": []}', "Mooncake's format"),
         ([], gzip.compress(TEXT.encode(), mtime=0)[:-9], "damaged gzip"),
         ([], json.dumps([*RECORDS, {}]), "item 4: 'input_length' is missing"),
         ([], f"\n[\n{TEXT}]", "line 4: it is not JSON"),
@@ -117,6 +119,23 @@ def test_options_change_the_result_as_they_should(replay):
     assert hits("--capacity", "1600", "--with-outputs") == [0]
     assert hits("--capacity", "1600", "--requests", "2") == [0]
     assert "too long: up to 1 " in replay("--capacity", "1200")
+
+
+def test_a_last_block_without_an_id_never_hits(replay):
+    lines = [{"input_length": 700, "hash_ids": [1]}] * 2 + [
+        {"input_length": 99, "hash_ids": []}
+    ] * 2
+    result = replay("--capacity", "4k", "--json", data="\n".join(map(json.dumps, lines)))
+    assert (result["hit_tokens"], result["num_requests"]) == (512, 4)
+
+
+def test_a_window_is_priced_once_for_each_request(replay, tmp_path):
+    config = {"model_type": "mistral", "num_hidden_layers": 2, "num_attention_heads": 2}
+    config |= {"num_key_value_heads": 2, "hidden_size": 128, "max_position_embeddings": 2048}
+    for window, size in (None, "4.00 MiB"), (112, "640.00 KiB"):  # 10 of a request's 64 pages
+        (tmp_path / "config.json").write_text(json.dumps(config | {"sliding_window": window}))
+        trace = json.dumps(RECORDS[1])
+        assert size in replay("--model", str(tmp_path), "--capacity", "4096", data=trace)
 
 
 def test_generated_traffic_with_a_table_and_a_plot(replay, tmp_path):

@@ -49,13 +49,20 @@ def test_nothing_printed_or_logged_shows_a_prompt_or_salt(sim, caplog):
     assert not any(str(SECRET) in text or "secret" in text for text in [*texts, caplog.text])
 
 
-def test_prometheus_collector(sim):
+@pytest.mark.parametrize("form", ["one each", "list", "dict"])
+def test_prometheus_collector(sim, form):
     prometheus = pytest.importorskip("prometheus_client")
     tiered = kvjax.CacheManager(tiny_plan())
     Tiering(tiered, [50])
     registry = prometheus.CollectorRegistry()
-    registry.register(kvjax.PrometheusCollector(sim.manager, labels={"replica": "0"}))
-    registry.register(kvjax.PrometheusCollector(tiered, labels={"replica": "1"}))
+    managers = {"0": sim.manager, "1": tiered}
+    if form == "one each":
+        for name, manager in managers.items():
+            registry.register(kvjax.PrometheusCollector(manager, labels={"replica": name}))
+    else:
+        given = managers if form == "dict" else list(managers.values())
+        registry.register(kvjax.PrometheusCollector(given))
+        assert prometheus.generate_latest(registry).count(b"# TYPE kvjax_requests_total ") == 1
 
     def value(name, replica="0", **labels):
         return registry.get_sample_value(f"kvjax_{name}", {"replica": replica, **labels})

@@ -159,6 +159,7 @@ class TieredOps(RandomOps):
         ("op_come_back", 2),
         ("op_export", 1.5),
         ("op_receive", 1.5),
+        ("op_purge", 1),
         ("op_restart", 0.4),
     )
 
@@ -282,6 +283,17 @@ class TieredOps(RandomOps):
         self.evict_host()
         self.books.guard.is_changing = False
         self.op_admit_and_wait(rng)
+
+    def op_purge(self, rng):
+        if not self.history:
+            return
+        self.sync()
+        tokens, identity = rng.choice(self.history)
+        identity = {name: value for name, value in identity.items() if name != "priority"}
+        refusals = kvjax.SequenceError, kvjax.InvalidArgumentError, kvjax.StorageError
+        with contextlib.suppress(*refusals):
+            self.tiers.purge(self.device, tokens, **identity, keep=rng.choice([0, 2, 5]))
+            self.seen["purged"] += 1
 
     def op_invalidate(self, rng):
         same = self.manager.weight_version

@@ -1,5 +1,6 @@
 """A real Valkey or Redis server on loopback, which a test can kill, freeze and bring back."""
 
+import re
 import shutil
 import signal
 import socket
@@ -9,19 +10,25 @@ import time
 import pytest
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 class Server:
-    def __init__(self, folder, *options, tls=False):
+    def __init__(self, folder, *options, tls=False, config=""):
         pytest.importorskip("valkey")
         program = shutil.which("valkey-server") or shutil.which("redis-server")
         if not program:
             pytest.skip("neither valkey-server nor redis-server is installed")
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.url = f"valkey://127.0.0.1:{self.port}"
         ports = ["--port", "0", "--tls-port"] if tls else ["--port"]
         self._log = folder / "server.log"
-        self._command = [program, "--bind", "127.0.0.1", *ports, str(self.port), "--save", ""]
+        (folder / "server.conf").write_text(config)
+        self._command = [program, str(folder / "server.conf"), "--bind", "127.0.0.1"]
+        self._command += [*ports, str(self.port), "--save", ""]
         self._command += ["--dir", str(folder), "--logfile", str(self._log), *map(str, options)]
 
     def __enter__(self):
@@ -34,7 +41,7 @@ class Server:
     def start(self):
         self._log.write_text("")
         self._process = subprocess.Popen(self._command)
-        while "Ready to accept" not in self._log.read_text():
+        while not re.search("Ready to accept|Sentinel ID", self._log.read_text()):
             assert self._process.poll() is None, self._log.read_text()
             time.sleep(0.005)
 

@@ -1,5 +1,6 @@
 import random
 
+import msgpack
 import pytest
 
 import kvjax
@@ -14,6 +15,7 @@ class Router:
 
     def __init__(self, events=()):
         self.pages = {"device": set(), "host": set()}
+        self.known = {""}
         self.follow(events)
 
     def follow(self, events):
@@ -23,7 +25,10 @@ class Router:
                 pages.clear()
             elif event.kind == "stored":
                 assert not pages & hashes
+                # A failed read can leave a hole before pages on the host.
+                assert event.parent_hash in self.known or event.tier == "host"
                 pages |= hashes
+                self.known |= hashes
             else:
                 assert hashes <= pages
                 pages -= hashes
@@ -35,7 +40,8 @@ def test_events_name_pages_by_their_chained_hash():
     assert [event.kind for event in events.drain()] == ["cleared", "cleared"]
     sim.serve([1, 2, 3, 4, 5, 6, 7, 8, 9])
     (stored,) = events.drain()
-    first = get_hash_str([1, 2, 3, 4], stored.parent_hash)
+    first = get_hash_str([1, 2, 3, 4])
+    assert (stored.parent_hash, stored.page_size, stored.adapter) == ("", 4, None)
     assert (stored.kind, stored.tier, stored.token_ids) == ("stored", "device", (*range(1, 9),))
     assert stored.hashes == (first, get_hash_str([5, 6, 7, 8], first))
     assert "1, 2, 3" not in repr(stored)
@@ -93,3 +99,41 @@ def test_a_reset_tells_the_router_to_forget_everything():
     sim.serve([5] * 5)
     router.follow(events.drain())
     assert len(router.pages["device"]) == 1
+
+
+@pytest.mark.parametrize("pair_keys", [False, True])
+@pytest.mark.parametrize("adapter", [None, "sql", b"\0sql", -7])
+@pytest.mark.parametrize("salt", [None, "tenant"])
+def test_a_router_can_hash_a_request_itself(salt, adapter, pair_keys):
+    sim, tokens = Simulation(tiny_plan(pair_keys=pair_keys)), list(range(18))
+    events = PageEvents(sim.manager)
+    events.drain()
+    for digest, shared in ("cat", 0), ("car", 2):
+        identity = {"salt": salt, "adapter": adapter, "content": [kvjax.Content(10, 13, digest)]}
+        sim.serve(tokens, **identity)
+        hashes = kvjax.page_hashes(tokens, 4, **identity, pair_keys=pair_keys)
+        drained = events.drain()
+        assert [each for event in drained for each in event.hashes] == list(hashes[shared:])
+        assert (drained[0].parent_hash, drained[0].adapter) == (("", *hashes)[shared], adapter)
+
+
+def test_events_in_vllms_wire_format():
+    sim = Simulation(tiny_plan(num_pages=3))
+    events = PageEvents(sim.manager)
+    drained = events.drain()[:1]
+    for tokens in [1, 2, 3, 4, 5], list(range(1, 10)), [9] * 5:
+        sim.serve(tokens, adapter="sql")
+        drained += events.drain()
+    _, sent, rank = msgpack.unpackb(kvjax.encode_vllm_events(drained, data_parallel_rank=3))
+    first, second = (int(h, 16) % 2**64 for h in kvjax.page_hashes(range(1, 10), 4, adapter="sql"))
+    stored = {"type": "BlockStored", "medium": "GPU", "block_size": 4}
+    stored |= {"lora_id": None, "lora_name": "sql"}
+    assert rank == 3
+    assert sent[:4] == [
+        {"type": "AllBlocksCleared"},
+        stored | {"block_hashes": [first], "parent_block_hash": None, "token_ids": [1, 2, 3, 4]},
+        stored | {"block_hashes": [second], "parent_block_hash": first, "token_ids": [5, 6, 7, 8]},
+        {"type": "BlockRemoved", "medium": "GPU", "block_hashes": [second]},
+    ]
+    with pytest.raises(kvjax.InvalidArgumentError, match="from drain"):
+        kvjax.encode_vllm_events([events])

@@ -102,7 +102,7 @@ def run_seeds(num_seeds):
 
 def test_random_operations_reach_the_hard_cases():
     hits = {"host_hit_tokens", "storage_hit_tokens", "host_evicted_pages", "received"}
-    assert hits | {"copy_errors", "storage_errors"} <= set(run_seeds(4))
+    assert hits | {"copy_errors", "storage_errors", "purged"} <= set(run_seeds(4))
 
 
 @pytest.mark.parametrize(

@@ -192,10 +192,13 @@ def test_requests_for_one_prefix_read_it_once(first_is_cancelled):
     assert sim.storage.reads == sim.tier_stats.loaded_pages == 10
 
 
-def test_a_small_host_still_passes_everything_on():
-    sim = stored(host_memory=5 * 128)
+@pytest.mark.parametrize("write_policy", ["write_through", "write_back"])
+def test_a_prefix_longer_than_the_host_streams_through_it_both_ways(write_policy):
+    sim = stored(host_memory=5 * 128, write_policy=write_policy)
     assert len(sim.storage.values) == 10
-    assert sim.hit(PROMPT) == 16
+    assert sim.hit(PROMPT) == 40
+    assert (sim.storage.reads, sim.tier_stats.offloaded_pages) == (10, 0)
+    sim.drain()
 
 
 def test_a_stalled_store_ties_up_half_the_host_and_a_few_calls():

@@ -134,6 +134,14 @@ class HostIndex(TreeListener):
                 self._drop(node, group, np.flatnonzero(found))
                 self._tidy(node)
 
+    def forget(self, nodes: list[Node]) -> None:
+        """Free the host pages of a branch, and remove those of its nodes that had no others."""
+        for node in nodes:
+            for group, pages in enumerate(node.host_pages):
+                self._drop(node, group, np.flatnonzero(pages))
+            self.changed(node)
+        self._prune_ends(nodes)
+
     def clear(self) -> None:
         """Take all host pages out of the tree, and with them the nodes that had no others."""
         nodes = list(self.tree.nodes())
@@ -141,6 +149,9 @@ class HostIndex(TreeListener):
             for group, pages in enumerate(node.host_pages):
                 self._announce(node, group, np.flatnonzero(pages), False)
             node.host_pages = []
+        self._prune_ends(nodes)
+
+    def _prune_ends(self, nodes: list[Node]) -> None:
         for node in [node for node in nodes if not node.on_device and not node.children]:
             self.tree.prune(node)
 

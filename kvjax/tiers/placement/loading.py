@@ -50,6 +50,7 @@ class Load:
             tree.publish(tree.root(self.prefix.namespace), key, uses, priority)
             for each, pages in zip(tree.rules, fresh, strict=True):
                 self._hand_out(each, pages, path)
+                self.offloader.loaded(each.groups.start, pages)
             attach()
         for rule, node, column in pins:
             rule.move_pin(node, column)

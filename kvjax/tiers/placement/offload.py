@@ -81,6 +81,11 @@ class Offloader(TreeListener):
 
     # What is due.
 
+    def loaded(self, group: int, pages: Pages) -> None:
+        """These came from the host, so they need not go back when it drops its copy."""
+        ids = np.array(pages)
+        self._due[group][ids] = self._new[group][ids] = False
+
     def used_again(self, anchor: Node) -> None:
         if self.policy == "write_through_selective":
             self._mark(list(anchor.ancestry())[::-1])

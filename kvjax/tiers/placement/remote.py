@@ -42,6 +42,8 @@ class Fetch:
     held: list[tuple[int, np.ndarray]] = dataclasses.field(default_factory=list)
     num_tasks: int = 0
     is_reading: bool = False
+    is_partial: bool = False
+    """Whether the store has more than the host had room for."""
     has_news: bool = False
     is_over: bool = False
 
@@ -84,9 +86,10 @@ class Remote:
 
     # Reading.
 
-    def begin(self, prefix: Prefix, start: int, may_follow: bool) -> tuple[Fetch | None, bool]:
+    def begin(self, prefix: Prefix, start: int, last: Fetch | None) -> tuple[Fetch | None, bool]:
         """Search for what `prefix` has past `start`, if that is worth it.
 
+        If it goes on from the request's `last` fetch, which was partial, it has the same deadline.
         Also says whether the fetch is another request's, which began with the same page.
         """
         key, rules = prefix.key, self.tree.rule_of
@@ -109,10 +112,12 @@ class Remote:
             return None, False
         name = next(digests[group][columns[0]] for group, columns in wanted.items())
         for other in self._fetches:
-            if may_follow and other.name == name and not other.is_over:
+            if (last is None or last.is_partial) and other.name == name and not other.is_over:
                 return other, True
         seconds = _TIMEOUT_SECONDS + _TIMEOUT_SECONDS_PER_TOKEN * num_tokens
         deadline = self.store.now() + seconds if self.policy == "timeout" else None
+        if last is not None and last.is_partial:
+            deadline = last.deadline
         fetch = Fetch(prefix, start, digests, found, name, deadline, num_tasks=len(wanted))
         self._fetches.append(fetch)
         for group, columns in wanted.items():
@@ -149,6 +154,9 @@ class Remote:
         gain = end - fetch.start + sum(len(needed[group]) for group in survey.encoders[:1])
         if end < fetch.start or gain * self.page_size < self.threshold:
             return
+        fetch.is_partial = (
+            end < survey.choose(have, list(map(np.zeros_like, costs)), self._room())[0]
+        )
         needed = [
             columns[survey.device[group][columns] == 0] for group, columns in enumerate(needed)
         ]

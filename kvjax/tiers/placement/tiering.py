@@ -162,10 +162,21 @@ class Tiering:
         self.remote.is_enabled &= not self.books.guard.is_changing
         for request in self._requests.values():
             self._end_fetch(request)
-        while self.remote.is_writing:
-            self.remote.issue()
+        self._drain(self.remote, wait)
+
+    def finish_started_writes(self, wait: Callable[[], None]) -> None:
+        """Likewise, but with the other ranks, and anything may follow."""
+        assert self.remote is not None
+        self.books.guard.is_changing = True
+        self._drain(self.remote, wait)
+        self.books.guard.is_changing = False
+
+    @staticmethod
+    def _drain(remote: Remote, wait: Callable[[], None]) -> None:
+        while remote.is_writing:
+            remote.issue()
             wait()
-            self.remote.poll()
+            remote.poll()
 
     def count_unsaved(self) -> int:
         """Pages that are meant for storage, but have not left the device."""
@@ -225,19 +236,22 @@ class Tiering:
         fetch = request.fetch
         if self._has_started(seq):
             self.leaving(seq)
-        elif fetch is None or (fetch.is_over and request.is_following):
+        elif fetch is None or fetch.is_over:
             self._load(seq, request)
-            if self.remote is not None:
+            start = seq.holdings.anchor.end
+            # A hit that is longer than the host tier passes through it, one part after another.
+            streams = fetch is not None and fetch.is_partial and start > fetch.start
+            goes_on = fetch is None or request.is_following or streams
+            self._end_fetch(request)
+            if self.remote is not None and goes_on:
                 request.fetch, request.is_following = self.remote.begin(
-                    self._prefix(seq), seq.holdings.anchor.end, may_follow=fetch is None
+                    self._prefix(seq), start, fetch
                 )
             if request.fetch is None:
                 self.leaving(seq)
-        elif fetch.is_over or (fetch.has_news and not self.is_loading(seq)):
+        elif fetch.has_news and not self.is_loading(seq):
             fetch.has_news = False
             self._load(seq, request)
-            if fetch.is_over:
-                self.leaving(seq)
 
     def _has_started(self, seq: SequenceState) -> bool:
         shared = seq.holdings.anchor.end * self.books.tree.page_size
