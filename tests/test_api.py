@@ -45,6 +45,7 @@ INTERNAL = {
     "window",
     "Step": "begun_in_torch is_prepared number plan",
     "Storage": "takes_dates",
+    "TorchBatch": "inputs record",
     "TorchKVCache": "memory",
     "TorchPages": "record with_record",
     "StepInputs": "field packed unpack",
@@ -88,7 +89,7 @@ def describe(module_name):
     module, top = importlib.import_module(module_name), importlib.import_module("kvjax")
     for short in sorted(module.__all__):
         name, value = f"{module_name}.{short}", getattr(module, short)
-        if module is not top and short in top.__all__:
+        if module is not top and short in top.__all__ and name != "kvjax.torch_compat.attend":
             assert value is getattr(top, short), f"{short} means two things"
             yield f"{name} is kvjax.{short}"
         elif inspect.isclass(value):

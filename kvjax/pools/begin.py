@@ -43,7 +43,7 @@ def begin_step(
         for index in arena.pools if numbers else ():
             pool = new_pools[index].move_pages(*_targets_and_sources(copies, numbers))
             new_pools[index] = pool.move_kv_cache(*_targets_and_sources(moves, numbers))
-    batch = _batch(plan, tuple(new_tables), record, fields, inputs.bucket)
+    batch = describe_step(plan, tuple(new_tables), record, fields, inputs.bucket)
     return tuple(new_pools), tuple(new_tables), record, batch
 
 
@@ -52,7 +52,10 @@ def _targets_and_sources(pairs: Array, numbers: list[int]) -> tuple[Array, Array
     return jnp.where(targets > 0, targets, -1), sources
 
 
-def _batch(plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket: Bucket) -> Batch:
+def describe_step(
+    plan: Plan, tables: Tables, record: Array, fields: StepFields, bucket: Bucket
+) -> Batch:
+    """For a step whose changes are in `tables` and `record` already."""
     if bucket.is_decode:
         real = fields.query_lens > 0
         seq, indices = jnp.arange(bucket.num_seqs, dtype=jnp.int32), fields.seq_lens - 1

@@ -13,6 +13,7 @@ def _require(package: str) -> None:
 
 _require("torch")
 
+from kvjax.torch_compat.attention import attend  # noqa: E402
 from kvjax.torch_compat.batch import TorchBatch  # noqa: E402
 from kvjax.torch_compat.device_pages import TorchPages  # noqa: E402
 from kvjax.torch_compat.dlpack import from_torch, to_torch  # noqa: E402
@@ -31,6 +32,7 @@ __all__ = [
     "TorchKVCache",
     "TorchPages",
     "TransformersBridge",
+    "attend",
     "carve_states",
     "from_torch",
     "page_major_buffers",

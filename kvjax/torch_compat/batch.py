@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from kvjax.manager import Step
-from kvjax.manager.inputs import StepFields
+from kvjax.manager.inputs import StepFields, StepInputs
+from kvjax.manager.order import Record
 from kvjax.planning.plans import Plan
 from kvjax.pools.routing import group_index
 from kvjax.torch_compat.memory import Memory
@@ -22,7 +23,10 @@ class TorchBatch:
     The dicts are keyed by the names of `plan.groups`. None of these tensors is a view of the cache.
     """
 
-    step: Step
+    step: Step | None
+    """None if `begin` was given only its inputs."""
+    inputs: StepInputs
+    record: Record
     token_ids: Tensor
     """int64 `[T]`. An id that has not arrived yet is `-1 - i`: sequence `i` of the last step."""
     positions: Tensor
@@ -57,16 +61,19 @@ class TorchBatch:
     also sees its sequence's keys below this index."""
 
     def __repr__(self) -> str:
-        return f"TorchBatch({self.step!r} on {self.rows.device})"
+        sizes = f"{len(self.rows)} sequences, {len(self.positions)} tokens"
+        return f"TorchBatch({sizes}, on {self.rows.device})"
 
 
-def begin_step(memory: Memory, step: Step, is_repeat: bool) -> TorchBatch:
-    plan, fields = memory.plan, step.inputs.unpack()
+def begin_step(
+    memory: Memory, step: Step | None, inputs: StepInputs, record: Record, is_repeat: bool
+) -> TorchBatch:
+    plan, fields = memory.plan, inputs.unpack()
     if is_repeat:  # A step overwrites the sources of its own moves, so it must not move again.
         fields = fields._replace(copies=fields.copies[..., :0], moves=fields.moves[..., :0])
-    wide, narrow = _host_arrays(plan, step, fields)
+    wide, narrow = _host_arrays(plan, fields)
     on = {**upload(wide, torch.int64, memory.device), **upload(narrow, torch.int32, memory.device)}
-    block_table = {}
+    block_table, slots = {}, {}
     for name, _ in _numbered(plan, states=False):
         group = group_index(plan, name)
         table = memory.leaf((group, "table"))
@@ -76,6 +83,8 @@ def begin_step(memory: Memory, step: Step, is_repeat: bool) -> TorchBatch:
         is_encoder = plan.groups[group].retention.is_encoder
         longest = int((fields.encoder_lens if is_encoder else fields.seq_lens).max())
         block_table[name] = table[:, : -(-longest // plan.page_size)][on["rows"]]
+        rows, columns, offsets = on["places", is_encoder]
+        slots[name] = offsets.add(table[rows, columns], alpha=plan.page_size)
     for arena in range(len(plan.arenas)):
         for kind, whole_pages in (("copies", True), ("moves", False)):
             if wide[kind, arena].size:
@@ -88,9 +97,11 @@ def begin_step(memory: Memory, step: Step, is_repeat: bool) -> TorchBatch:
     plain = {name: tensor for name, tensor in on.items() if isinstance(name, str)}
     return TorchBatch(
         step=step,
+        inputs=inputs,
+        record=record,
         max_query_len=int(fields.query_lens.max()),
         max_seq_len=int(fields.seq_lens.max()),
-        slot_mapping=by_group("slots"),
+        slot_mapping=slots,
         block_table=block_table,
         state_slots=by_group("states"),
         draft_slots=by_group("drafts"),
@@ -132,15 +143,20 @@ def _numbered(plan: Plan, *, states: bool) -> list[tuple[str, int]]:
 
 
 def _host_arrays(
-    plan: Plan, step: Step, fields: StepFields
+    plan: Plan, fields: StepFields
 ) -> tuple[dict[Any, np.ndarray], dict[Any, np.ndarray]]:
     """What goes to the device as int64, and as int32."""
-    size, groups = len(step.seqs), {group.name: group for group in plan.groups}
+    (size, num_tokens, _), groups = fields.counts, {group.name: group for group in plan.groups}
+    seq, index = _spread(fields.seq_lens, fields.query_lens)
     wide: dict[Any, np.ndarray] = {
-        "token_ids": fields.token_ids[: step.num_tokens],
-        "positions": step.positions,
+        "token_ids": fields.token_ids[:num_tokens],
+        "positions": index - _skipped_by_drafts(fields, seq, index),
         "rows": fields.rows[:size],
+        ("places", False): np.stack([fields.rows[seq], *np.divmod(index, plan.page_size)]),
     }
+    if fields.encoder_lens.size:
+        seq, index = _spread(fields.encoder_lens, fields.encoder_lens * fields.encoder_writes)
+        wide["places", True] = np.stack([fields.rows[seq], *np.divmod(index, plan.page_size)])
     wide |= {("entries", name): entries for name, entries in table_entries(plan, fields)}
     # Groups that share an arena go together, since one's source may be another's target.
     none = np.zeros((2, 0), np.int32)
@@ -151,8 +167,6 @@ def _host_arrays(
         wide[key] = np.concatenate([wide[key], pairs[:, wanted]], axis=1)
 
     for name, number in _numbered(plan, states=False):
-        is_encoder = groups[name].retention.is_encoder
-        wide["slots", name] = _encoder_slots(plan, step, name) if is_encoder else step.slots(name)
         add("copies", name, fields.copies[number])
         add("moves", name, fields.moves[number])
     for name, number in _numbered(plan, states=True):
@@ -162,14 +176,24 @@ def _host_arrays(
         wide["drafts", name] = fields.draft_slots[number, :size]
     names = ("seq_lens", "draft_lens", "draft_parents", "encoder_lens", "encoder_writes")
     narrow = {name: getattr(fields, name)[:size] for name in names}
-    narrow["span_ends"] = fields.span_ends[: step.num_tokens]
-    return wide, {**narrow, "query_start_loc": step.query_start_loc}
+    narrow["span_ends"] = fields.span_ends[:num_tokens]
+    starts = np.cumulative_sum(fields.query_lens[:size], include_initial=True)
+    return wide, {**narrow, "query_start_loc": starts}
 
 
-def _encoder_slots(plan: Plan, step: Step, group: str) -> np.ndarray:
-    fields, pages = step.inputs.unpack(), step.page_table(group)
-    slots = (pages[:, :, None] * plan.page_size + np.arange(plan.page_size)).reshape(
-        len(pages), pages.shape[1] * plan.page_size
-    )
-    lens = (fields.encoder_lens * fields.encoder_writes)[: len(pages)]
-    return slots[np.arange(slots.shape[1]) < lens[:, None]]
+def _spread(ends: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sequence and the index in it of each sequence's `counts` tokens before its end."""
+    seq = np.arange(len(counts)).repeat(counts)
+    return seq, np.arange(len(seq)) + (ends - counts.cumsum())[seq]
+
+
+def _skipped_by_drafts(fields: StepFields, seq: np.ndarray, index: np.ndarray) -> Any:
+    """By token: the drafts before it that are not its ancestors, since it lies past its parent."""
+    parents = fields.draft_parents
+    if not parents.size:
+        return 0
+    depths = np.zeros((len(parents), parents.shape[1] + 1), np.int32)
+    for draft, parent in enumerate(parents.T):
+        depths[:, draft + 1] = depths[np.arange(len(parents)), parent + 1] + 1
+    number = np.maximum(index - (fields.seq_lens - fields.draft_lens)[seq] + 1, 0)
+    return number - depths[seq, number]

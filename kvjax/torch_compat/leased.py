@@ -81,6 +81,9 @@ class LeasedMemory(Memory):
         self._mapping = mapping
         super().__init__(plan, device, mapping.leaves)
 
+    def arrays(self) -> list[jax.Array]:
+        return self._mapping.owners
+
     def revoke(self) -> list[str]:
         """Take back the views, and expire those that the caller kept. Names what is still held."""
         mapping, views = self._mapping, self.views

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 
+import jax
 import torch
 
 from kvjax.errors import InvalidArgumentError, LeaseError
 from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.planning.plans import Plan
 from kvjax.torch_compat.array_ops import bits
-from kvjax.torch_compat.dlpack import torch_dtype
+from kvjax.torch_compat.dlpack import from_torch, torch_dtype
 
 _ALIGNMENT = 256
 
@@ -25,6 +26,7 @@ class Memory:
         self.refusal: str | None = None
         """Why torch may not use the memory now."""
         self.views: dict[str, torch.Tensor] = {}
+        self._arrays: list[jax.Array] = []
 
     def check(self) -> None:
         if self.refusal:
@@ -34,6 +36,11 @@ class Memory:
         """A whole array in its stored type, for use inside one call."""
         self.check()
         return self.leaves[leaf]
+
+    def arrays(self) -> list[jax.Array]:
+        """The leaves in order, for JAX to read. They must not be donated."""
+        self._arrays = self._arrays or [from_torch(leaf) for leaf in self.leaves.values()]
+        return self._arrays
 
     def buffer(self, pool: int, name: str, index: int | None = None) -> torch.Tensor:
         """A buffer in the type of its elements, for use inside one call.

@@ -157,7 +157,7 @@ class Loan:
         arrays = [dlpack.from_torch(tensor) for tensor in self._tensors]
         (self._device,) = arrays[0].devices()
         arrays.append(records.to_device(views.record, record_size(plan.platform), self._device))
-        self.cache = jax.tree.unflatten(_structure(plan), arrays)
+        self.cache = jax.tree.unflatten(cache_structure(plan), arrays)
         self._lent = arrays
         memory.refusal = "This cache is on loan to JAX. End the loan first."
 
@@ -204,7 +204,8 @@ class Loan:
             )
         for _, tensor, array in moved:
             tensor.copy_(dlpack.to_torch(array))
-        self._views.record = records.read(record, self._device)
+        if (now := records.read(record, self._device)) != self._views.record:
+            self._views.record = now
         check_record(self._views.record)
 
     def _abandon(self, arrays: list[Any]) -> None:
@@ -251,5 +252,5 @@ def _torch_device(device: jax.Device) -> torch.device:
 
 
 @functools.lru_cache(maxsize=16)
-def _structure(plan: Plan) -> Any:
+def cache_structure(plan: Plan) -> Any:
     return jax.tree.structure(jax.eval_shape(lambda: KVCache.create(plan)))

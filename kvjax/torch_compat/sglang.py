@@ -278,7 +278,7 @@ class SGLangAllocator:
 
     def _begin(self, step: Step) -> Allocation:
         plan, batch = self._views.plan, self._views.begin(step)
-        changes = table_entries(plan, step.inputs.unpack()) if plan.page_size > 1 else ()
+        changes = table_entries(plan, batch.inputs.unpack()) if plan.page_size > 1 else ()
         if changed := {name: entries for name, entries in changes if entries.size}:
             for name, (row, column, page) in upload(
                 changed, torch.int32, batch.rows.device

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvjax.errors import InvalidArgumentError, SequenceError, UnsupportedError
-from kvjax.manager import CacheManager, Step
+from kvjax.manager import CacheManager, Step, StepInputs
 from kvjax.manager.order import NEW_RECORD, Record, Stamp, advance, check_record, is_repeat
 from kvjax.planning.plans import Plan
 from kvjax.pools.checks import check_type
@@ -15,6 +15,10 @@ from kvjax.torch_compat.batch import TorchBatch, begin_step
 from kvjax.torch_compat.layer import LayerView
 from kvjax.torch_compat.memory import Memory, allocate_leaves
 from kvjax.torch_compat.scales import ScaleWatch
+
+_OTHER_PLAN = (
+    "This step was prepared for another plan. Create the cache and the manager from the same one."
+)
 
 
 class TorchKVCache:
@@ -50,33 +54,34 @@ class TorchKVCache:
         pools = ", ".join(layout.name for layout in self.plan.pools)
         return f"TorchKVCache(pools [{pools}], {self.plan.kv_dtype}, on {self.device})"
 
-    def begin(self, step: Step) -> TorchBatch:
+    def begin(self, step: Step | StepInputs) -> TorchBatch:
         """Start a step on torch's current stream. Call it once, and outside any CUDA graph.
 
         It applies the table changes, page copies and slot moves, and puts each sequence's
-        recurrent state in the slot where the step is to update it.
+        recurrent state in the slot where the step is to update it. `step.inputs` is enough, and
+        pickles small; but then the step cannot be cancelled once it has begun.
 
         Raises:
             OutOfStepError: The cache has not run exactly the steps that the manager counts on.
         """
-        check_type("step", step, Step, "CacheManager.prepare")
+        inputs = step if isinstance(step, StepInputs) else _inputs_of(step, self.plan)
         self.memory.check()
-        if step.plan is not self.plan and step.plan != self.plan:
-            raise InvalidArgumentError(
-                "This step was prepared for another plan. Create the cache and the manager from "
-                "the same one."
-            )
-        if not step.is_prepared:
-            raise SequenceError(f"{step} cannot begin. Call begin between prepare and commit.")
+        if inputs.bucket not in self.plan.all_buckets:
+            raise InvalidArgumentError(_OTHER_PLAN)
+        if inputs.packed.ndim != 1:
+            raise InvalidArgumentError("These are several replicas' inputs. Give each its own.")
         if step.bucket.num_steps > 1:
             raise UnsupportedError("A loop advances inside a jitted function. Use prepare.")
-        fields = step.inputs.unpack()
+        fields = inputs.unpack()
         stamp, reads_state = Stamp(*fields.stamp.tolist()), bool(fields.state_slots[:, 0].any())
         record = advance(self.record, stamp, reads_state)
         check_record(record)
         self._scales.check(is_new := self.record == NEW_RECORD)
-        batch = begin_step(self.memory, step, is_repeat(self.record, stamp))
-        self.record, self._is_new, step.begun_in_torch = record, is_new, True
+        own = step if isinstance(step, Step) else None
+        batch = begin_step(self.memory, own, inputs, record, is_repeat(self.record, stamp))
+        self.record, self._is_new = record, is_new
+        if own is not None:
+            own.begun_in_torch = True
         return batch
 
     def check(self, manager: CacheManager | None = None) -> None:
@@ -152,6 +157,15 @@ class TorchKVCache:
         """A copy of what `write` stored under `name`, as numbers: `[*slots.shape, ...]`."""
         self._scales.check(self._is_new)
         return LayerView(self.memory, layer, choose_role(role, cross)).read(slots, name)
+
+
+def _inputs_of(step: Step, plan: Plan) -> StepInputs:
+    check_type("step", step, Step, "CacheManager.prepare")
+    if step.plan is not plan and step.plan != plan:
+        raise InvalidArgumentError(_OTHER_PLAN)
+    if not step.is_prepared:
+        raise SequenceError(f"{step} cannot begin. Call begin between prepare and commit.")
+    return step.inputs
 
 
 def check_plan(plan: Plan) -> None:
