@@ -6,7 +6,9 @@ ACCELERATOR ?= $(shell nvidia-smi --query-gpu=driver_version --format=csv,nohead
 PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 
 comma := ,
+TESTED := --constraint constraints.txt
 BIN := .venv/bin
+OLDEST := .venv-oldest/bin/uv pip install --quiet --python .venv-oldest
 DEMO := .venv-$(ACCELERATOR)
 EXTRA := $(if $(filter cpu,$(ACCELERATOR)),,[$(ACCELERATOR)])
 BENCH := $(if $(filter cuda%,$(ACCELERATOR)),.venv-bench,.venv)
@@ -19,7 +21,7 @@ define install
 	@touch $(1)/installed
 endef
 
-.PHONY: demo test lint newest test-newest test-wheel test-models test-tunix test-tpu check-tpu soak bench clean
+.PHONY: demo test lint newest test-newest test-oldest constraints test-wheel test-models test-tunix test-tpu check-tpu soak bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kvjax generate
@@ -39,6 +41,19 @@ newest:
 # The tests that need no torch.
 test-newest: newest
 	.venv-newest/bin/pytest $(PYTEST_ARGS)
+
+# Each dependency at its lower bound, with the tests that reach them. PYTHON must be 3.11.
+test-oldest:
+	$(call install,.venv-oldest,$(PYTHON),uv)
+	$(OLDEST) --resolution lowest-direct -e '.[valkey,prometheus,plot]'
+	$(OLDEST) chex flatbuffers hypothesis pytest pytest-timeout pytest-xdist
+	.venv-oldest/bin/pytest $(PYTEST_ARGS) tests/cli tests/engine tests/manager/test_visibility.py \
+		tests/planning/test_hf_source.py tests/tiers/test_events.py tests/tiers/test_stored_format.py \
+		tests/tiers/test_valkey.py tests/tiers/test_valkey_fleet.py
+
+# Run it when `make test` has passed on Python 3.11 and `make test-newest` on a later one.
+constraints:
+	$(PYTHON) tests/packaging/constraints.py $(BIN)/python .venv-newest/bin/python > constraints.txt
 
 # Installs from a built wheel and from a git URL, outside the checkout, and runs each command.
 test-wheel: .venv/installed
@@ -76,11 +91,11 @@ bench: $(BENCH)/installed
 clean:
 	rm -rf .venv .venv-* .mypy_cache .ruff_cache .pytest_cache .hypothesis build dist
 
-.venv/installed: pyproject.toml
-	$(call install,.venv,$(PYTHON),-e '.[dev]')
+.venv/installed: pyproject.toml constraints.txt
+	$(call install,.venv,$(PYTHON),$(TESTED) -e '.[dev]')
 
-$(DEMO)/installed: pyproject.toml
-	$(call install,$(DEMO),$(PYTHON),-e '.$(EXTRA)')
+$(DEMO)/installed: pyproject.toml constraints.txt
+	$(call install,$(DEMO),$(PYTHON),$(TESTED) -e '.$(EXTRA)')
 
 .venv-bench/installed: pyproject.toml
 	$(call install,.venv-bench,$(PYTHON),-e '.[$(ACCELERATOR)$(comma)torch$(comma)plot]')

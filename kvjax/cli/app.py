@@ -1,12 +1,12 @@
 """Registers the commands, and turns their errors into one line on stderr."""
 
-import importlib.metadata
 import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 import typer
 
+from kvjax import __version__
 from kvjax.cli.generate import generate
 from kvjax.cli.plan import plan
 from kvjax.cli.replay import replay
@@ -25,7 +25,7 @@ def _root(
 ) -> None:
     """The KV-cache memory system of an LLM serving engine, for JAX."""
     if version:
-        typer.echo(f"kvjax {importlib.metadata.version('kvjax')}")
+        typer.echo(f"kvjax {__version__}")
         raise typer.Exit
     if context.invoked_subcommand is None:
         typer.echo(context.get_help())
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = app(argv, prog_name="kvjax", standalone_mode=False)
     except typer.TyperException as error:
         return _fail(error.format_message(), error.exit_code)
-    except (KVJaxError, OSError) as error:
+    except (KVJaxError, OSError, ImportError) as error:
         return _fail(str(error), 1)
     except typer.Abort:
         return _fail("Interrupted.", 130)

@@ -353,8 +353,10 @@ class Engine:
 
 def _with_calibration(cache: kvjax.KVCache, model: Llama) -> kvjax.KVCache:
     """The cache with the checkpoint's fp8 scales, unless the caller has given it others."""
+    if model.kv_scales is None:
+        return cache
     scales = [pool.scales for pool in cache.pools if pool.scales is not None]
-    if model.kv_scales is None or not scales or any((each != 1).any() for each in scales):
+    if not scales or any((each != 1).any() for each in scales):
         return cache
     return cache.with_scales(*np.array(model.kv_scales))
 

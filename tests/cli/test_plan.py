@@ -104,3 +104,19 @@ def test_planning_does_not_import_jax(config):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "kvjax.planning.planner" in imported
     assert not imported & {"jax", "torch", "huggingface_hub"}
+
+
+def test_all_but_the_engine_works_where_flax_does_not_import(tmp_path):
+    (tmp_path / "flax.py").write_text("raise AttributeError('jax has no such name')")
+    program = f"""
+import sys
+sys.path.insert(0, {str(tmp_path)!r})
+import kvjax, kvjax.cli, kvjax.testing
+for name in kvjax.__all__:
+    getattr(kvjax, name)
+assert kvjax.cli.main(["replay", "--capacity", "64k", "--requests", "3"]) == 0
+sys.exit(kvjax.cli.main(["generate"]))
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, "Traceback" in result.stderr) == (1, False)
+    assert "needs Flax, which does not import (jax has no such name)" in result.stderr

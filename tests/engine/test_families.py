@@ -6,7 +6,7 @@ import pytest
 
 from kvjax.engine import Sampling, load_model
 from kvjax.engine.rope import Rope
-from tests.support.hf_models import reference_logprobs, save_reference, transformers
+from tests.support.hf_models import assert_matches, save_reference, transformers
 from tests.support.tiny_models import make_engine, make_prompts, run_audited
 
 TRAINED = {"factor": 4.0, "original_max_position_embeddings": 64}
@@ -24,13 +24,6 @@ FAMILIES = {
     },
     "qwen3": {"head_dim": 16, "rope_scaling": YARN},
 }
-
-
-def assert_matches(reference, requests):
-    for request in requests:
-        logprobs = reference_logprobs(reference, request)
-        assert request.token_ids == logprobs.argmax(-1).tolist()
-        np.testing.assert_allclose(request.logprobs, logprobs.max(-1), atol=2e-4)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

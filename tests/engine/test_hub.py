@@ -7,6 +7,8 @@ import threading
 import time
 
 import huggingface_hub.constants
+import huggingface_hub.file_download
+import huggingface_hub.utils
 import pytest
 
 import kvjax
@@ -68,15 +70,22 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
+        # Before 1.0, this module has copies of some.
+        monkeypatch.setattr(huggingface_hub.file_download, name, value, raising=False)
     for name in ("NO_PROXY", "no_proxy"):
         monkeypatch.setenv(name, "127.0.0.1")
     monkeypatch.setattr(time, "sleep", lambda _: None)  # The client waits between its retries.
-    huggingface_hub.close_session()
+    close_session()
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.shutdown()
     server.server_close()
-    huggingface_hub.close_session()
+    close_session()
+
+
+def close_session():
+    utils = huggingface_hub.utils
+    (getattr(utils, "close_session", None) or utils.reset_sessions)()  # The latter before 1.0.
 
 
 def load(source):
@@ -127,7 +136,7 @@ def test_the_command_takes_weights_and_tokenizer_from_one_revision(hub, capsys):
 )
 def test_a_hub_error_is_never_taken_for_an_absent_file(hub, name, status):
     hub.failures[name] = status
-    with pytest.raises(kvjax.ConfigError, match=f" ?{name}.* hub .*{status or 'disconnected'}"):
+    with pytest.raises(kvjax.ConfigError, match=f" ?{name}.* hub .*{status or 'isconnected'}"):
         load(NAME)
     hub.failures.clear()
     assert load(NAME) == load(hub.commits[OLD])
@@ -146,5 +155,6 @@ def test_offline_mode_takes_the_cache_as_it_is(hub, monkeypatch):
         huggingface_hub.hf_hub_download(NAME, path.name)
     hub.asked.clear()
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    close_session()
     assert load(NAME) == load(hub.commits[OLD])
     assert not hub.asked

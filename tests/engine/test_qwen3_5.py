@@ -12,8 +12,13 @@ import kvjax
 from kvjax.cli import main
 from kvjax.engine import Engine, Sampling, Tokenizer, load_model, random_model, weight_version
 from kvjax.engine.config import ModelConfig
-from tests.engine.test_families import assert_matches
-from tests.support.hf_models import reference_logprobs, save_reference, torch, transformers
+from tests.support.hf_models import (
+    assert_matches,
+    reference_logprobs,
+    save_reference,
+    torch,
+    transformers,
+)
 from tests.support.tiny_models import (
     CONFIG,
     make_engine,

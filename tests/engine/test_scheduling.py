@@ -53,7 +53,8 @@ def engines(draw):
         max_step_tokens=draw(st.sampled_from([1, 3, 16, 100])),
         num_draft_tokens=draw(st.sampled_from([0, 0, 1, 4])),
     )
-    model = types.SimpleNamespace(config=types.SimpleNamespace(spec=spec, vocab_size=5))
+    config = types.SimpleNamespace(spec=spec, vocab_size=5)
+    model = types.SimpleNamespace(config=config, kv_scales=None)
     manager = kvjax.CacheManager(plan, reuse=draw(st.booleans()))
     with mock.patch("kvjax.engine.engine.Runner", Counter):
         return Engine(model, types.SimpleNamespace(plan=plan), manager, overlap=draw(st.booleans()))

@@ -1,5 +1,6 @@
 """Tiny transformers models of the Llama family, as the engine's independent reference."""
 
+import numpy as np
 import pytest
 
 from tests.support.tiny_models import CONFIG
@@ -28,3 +29,10 @@ def reference_logprobs(reference, request):
     with torch.no_grad():
         logits = reference(ids, use_cache=False).logits[0, len(request.prompt_ids) - 1 :]
     return logits.log_softmax(-1).numpy()
+
+
+def assert_matches(reference, requests):
+    for request in requests:
+        logprobs = reference_logprobs(reference, request)
+        assert request.token_ids == logprobs.argmax(-1).tolist()
+        np.testing.assert_allclose(request.logprobs, logprobs.max(-1), atol=2e-4)

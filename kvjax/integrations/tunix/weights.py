@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, make_single_device_sharding
 
 import kvjax
 from kvjax.engine.config import ModelConfig
@@ -135,7 +135,9 @@ def _move(array: jax.Array, target: Sharding) -> jax.Array:
         array = _gatherer(source.mesh)(on_device)
     copies = array.addressable_shards
     nearest = next((copy for copy in copies if copy.device in target.device_set), copies[0])
-    whole = jax.device_put(nearest.data, SingleDeviceSharding(nearest.device, memory_kind="device"))
+    whole = jax.device_put(
+        nearest.data, make_single_device_sharding(nearest.device, memory_kind="device")
+    )
     return jax.device_put(whole, target)
 
 
@@ -167,7 +169,7 @@ def _assemble(
 
 def _sharding(mesh: Mesh, shape: tuple[int, ...], axis: int | None) -> Sharding:
     if mesh.size == 1:
-        return SingleDeviceSharding(mesh.devices.item())
+        return make_single_device_sharding(mesh.devices.item())
     if axis is None or shape[axis] % mesh.size:
         return NamedSharding(mesh, PartitionSpec())
     return NamedSharding(mesh, PartitionSpec(*[None] * axis, "tp"))
