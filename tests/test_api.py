@@ -16,6 +16,7 @@ PINNED = Path(__file__).with_name("api.txt")
 MODULES = [
     "kvjax",
     "kvjax.engine",
+    "kvjax.integrations.sglang_jax",
     "kvjax.integrations.tunix",
     "kvjax.manager",
     "kvjax.pallas",
