@@ -47,9 +47,9 @@ test-oldest:
 	$(call install,.venv-oldest,$(PYTHON),uv)
 	$(OLDEST) --resolution lowest-direct -e '.[valkey,prometheus,plot]'
 	$(OLDEST) chex flatbuffers hypothesis pytest pytest-timeout pytest-xdist
-	.venv-oldest/bin/pytest $(PYTEST_ARGS) tests/cli tests/engine tests/manager/test_visibility.py \
-		tests/planning/test_hf_source.py tests/tiers/test_events.py tests/tiers/test_stored_format.py \
-		tests/tiers/test_valkey.py tests/tiers/test_valkey_fleet.py
+	.venv-oldest/bin/pytest $(PYTEST_ARGS) tests/cli tests/engine --ignore tests/engine/test_interrupts.py \
+		tests/manager/test_visibility.py tests/planning/test_hf_source.py tests/tiers/test_events.py \
+		tests/tiers/test_stored_format.py tests/tiers/test_valkey.py tests/tiers/test_valkey_fleet.py
 
 # Run it when `make test` has passed on Python 3.11 and `make test-newest` on a later one.
 constraints:

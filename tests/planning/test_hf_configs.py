@@ -273,7 +273,9 @@ def test_what_is_not_understood_is_refused_by_name(changes, field):
 
 def test_fields_that_are_off_or_beside_the_point_are_accepted():
     extras = {"mamba_d_state": None, "use_cla": False, "use_cache": True, "image_token_index": 5}
-    assert read(**extras, quantization_config={"kv_cache_scheme": 1}, auto_map={"a": "b"}) == read()
+    assert (
+        read(**extras, quantization_config={"kv_cache_scheme": None}, auto_map={"a": "b"}) == read()
+    )
 
 
 SCALARS = st.sampled_from(

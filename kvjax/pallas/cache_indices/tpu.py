@@ -87,7 +87,7 @@ def _cut(
     # The pipeline reads tiles ahead, so all of a tile's pieces must come in one visit.
     tile_row = jnp.where(real, pieces.row // SUBLANES, len(table))
     order = jnp.lexsort((tile_column, tile_row))
-    return jax.tree.map(lambda field: (field * real)[order], pieces), num_tiles.sum()
+    return jax.tree.map(lambda field: jnp.where(real, field, 0)[order], pieces), num_tiles.sum()
 
 
 def _kernel(at: _Pieces, upper_ref: Any, lower_ref: Any, table_ref: Any, out_ref: Any) -> None:
