@@ -8,6 +8,7 @@ PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 comma := ,
 TESTED := --constraint constraints.txt
 BIN := .venv/bin
+HOST_TESTS := allocators manager prefix engine/test_interrupts.py tiers/test_soak.py
 OLDEST := .venv-oldest/bin/uv pip install --quiet --python .venv-oldest
 DEMO := .venv-$(ACCELERATOR)
 EXTRA := $(if $(filter cpu,$(ACCELERATOR)),,[$(ACCELERATOR)])
@@ -38,16 +39,16 @@ lint: .venv/installed
 newest:
 	$(call install,.venv-newest,$(PYTHON),--upgrade jax -e '.[test]')
 
-# The tests that need no torch.
+# The tests that need no torch, without the slow ones of the host's own logic.
 test-newest: newest
-	.venv-newest/bin/pytest $(PYTEST_ARGS)
+	.venv-newest/bin/pytest $(PYTEST_ARGS) $(addprefix --ignore=tests/,$(HOST_TESTS))
 
 # Each dependency at its lower bound, with the tests that reach them. PYTHON must be 3.11.
 test-oldest:
 	$(call install,.venv-oldest,$(PYTHON),uv)
 	$(OLDEST) --resolution lowest-direct -e '.[valkey,prometheus,plot]'
 	$(OLDEST) chex flatbuffers hypothesis pytest pytest-timeout pytest-xdist
-	.venv-oldest/bin/pytest $(PYTEST_ARGS) tests/cli tests/engine --ignore tests/engine/test_interrupts.py \
+	.venv-oldest/bin/pytest $(PYTEST_ARGS) tests/cli tests/engine --ignore=tests/engine/test_interrupts.py \
 		tests/manager/test_visibility.py tests/planning/test_hf_source.py tests/tiers/test_events.py \
 		tests/tiers/test_stored_format.py tests/tiers/test_valkey.py tests/tiers/test_valkey_fleet.py
 
