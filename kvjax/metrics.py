@@ -33,10 +33,13 @@ class PrometheusCollector:
                 "PrometheusCollector needs the client library: pip install prometheus-client."
             ) from error
         common = {str(key): str(value) for key, value in (labels or {}).items()}
-        named = dict(enumerate(manager)) if isinstance(manager, list | tuple) else manager
-        self._core, self._managers = core, [(manager, common)]
-        if isinstance(named, Mapping):
-            self._managers = [(m, common | {"replica": str(name)}) for name, m in named.items()]
+        named: Any = dict(enumerate(manager)) if isinstance(manager, list | tuple) else manager
+        self._core = core
+        self._managers: list[tuple[CacheManager, dict[str, str]]] = (
+            [(each, common | {"replica": str(name)}) for name, each in named.items()]
+            if isinstance(named, Mapping)
+            else [(named, common)]
+        )
         for each, _ in self._managers:
             if not isinstance(each, CacheManager):
                 raise InvalidArgumentError(f"Expected a CacheManager, not {type(each).__name__}.")
@@ -59,7 +62,6 @@ class PrometheusCollector:
 
     def _all_samples(self) -> Iterator[_Sample]:
         for manager, own in self._managers:
-            assert isinstance(manager, CacheManager)
             for name, text, labels, value in _samples(manager.stats()):
                 yield name, text, own | labels, value
 

@@ -125,14 +125,10 @@ class ValkeyStorage(Storage):
 
     def close(self) -> None:
         self._client.close()
-        if not self._is_cluster:
+        if _is_one_server(self._client):
             self._client.connection_pool.disconnect()
         if self._sentinels is not None:
             self._sentinels.close()
-
-    @property
-    def _is_cluster(self) -> bool:
-        return not hasattr(self._client, "connection_pool")
 
     def _join_cluster(self, node: Any) -> None:
         """That `node` has said that it is part of a cluster, so use the cluster's client."""
@@ -183,7 +179,7 @@ class ValkeyStorage(Storage):
                 pipeline.execute_command(*command)
             # Its own error would quote the value.
             replies: list[Any] = pipeline.execute(raise_on_error=False)
-        if hasattr(client, "connection_pool") and any(map(_is_from_cluster, replies)):
+        if _is_one_server(client) and any(map(_is_from_cluster, replies)):
             self._join_cluster(client)
             return self._pipeline(commands)
         for reply in replies[: len(optional)]:
@@ -231,7 +227,7 @@ class ValkeyStorage(Storage):
         try:
             yield
         except self._failures as error:
-            if isinstance(error, self._errors.ReadOnlyError) and not self._is_cluster:
+            if isinstance(error, self._errors.ReadOnlyError) and _is_one_server(self._client):
                 # After a failover the name leads to a new primary, which takes a new connection.
                 self._client.connection_pool.disconnect(inuse_connections=False)
             reason = self._describe(error)
@@ -242,6 +238,11 @@ class ValkeyStorage(Storage):
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
         return text
+
+
+def _is_one_server(client: Any) -> bool:
+    """A cluster's client has a pool for each node instead."""
+    return hasattr(client, "connection_pool")
 
 
 def _is_from_cluster(reply: object) -> bool:
