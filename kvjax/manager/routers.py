@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-import msgpack
-
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.admission import whole_pages
 from kvjax.manager.events import PageEvent
@@ -44,6 +42,8 @@ def encode_vllm_events(
     events: Iterable[PageEvent], *, data_parallel_rank: int | None = None
 ) -> bytes:
     """The events as one MessagePack batch of vLLM 0.35's. A hash is sent as its last 64 bits."""
+    import msgpack
+
     rank = data_parallel_rank
     rank = None if rank is None else check_int("data_parallel_rank", rank)
     return msgpack.packb([time.time(), list(map(_as_vllm, events)), rank])
