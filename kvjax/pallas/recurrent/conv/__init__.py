@@ -1,6 +1,7 @@
 """A depthwise causal convolution whose state is each sequence's last inputs.
 
-`causal_conv(x, taps, states, batch)` gives the float32 sums `[T, C]` and the new states.
+`causal_conv(x, taps, states, batch)` gives `[T, C]` in the type of `x`, and the new states. Rows
+of padding are zeros.
 """
 
 import dataclasses
@@ -16,6 +17,9 @@ from kvjax.pallas.backends import Op
 class Taps:
     weight: Array
     """[C, W]: the last column multiplies a token's own input."""
+    bias: Array | None
+    """[C]"""
+    silu: bool = dataclasses.field(metadata={"static": True})
     channels_first: bool = dataclasses.field(metadata={"static": True})
     """Whether a state is `[C, W - 1]`, and not `[W - 1, C]`."""
 

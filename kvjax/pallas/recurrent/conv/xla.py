@@ -1,15 +1,16 @@
 """The convolution as gathers: every input has a predecessor, in the step or in a state."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kvjax.pallas.ragged import find_segments
 from kvjax.pallas.recurrent.conv import Taps
-from kvjax.pallas.recurrent.states import StateBatch, States
+from kvjax.pallas.recurrent.states import StateBatch, States, keep_rows
 
 
 def causal_conv(x: Array, taps: Taps, states: States, batch: StateBatch) -> tuple[Array, States]:
-    weight, x = taps.weight.astype(jnp.float32), x.astype(jnp.float32)
+    dtype, weight, x = x.dtype, taps.weight.astype(jnp.float32), x.astype(jnp.float32)
     num_kept, num_drafts = weight.shape[1] - 1, batch.draft_targets.shape[1]
 
     def turn(windows: Array) -> Array:
@@ -21,16 +22,19 @@ def causal_conv(x: Array, taps: Taps, states: States, batch: StateBatch) -> tupl
     rows = [jnp.arange(len(x), dtype=jnp.int32)]
     for _ in range(num_kept):
         rows.insert(0, predecessors[rows[0]])
-    y = x * weight[None, :, -1]
+    y = x * weight[None, :, -1] + batch.taint[0]
     for tap in range(num_kept):
         y += inputs[rows[tap]] * weight[None, :, tap]
+    y = y if taps.bias is None else y + taps.bias[None].astype(jnp.float32)
+    y = keep_rows(rows[-1] < batch.query_start_loc[-1], jax.nn.silu(y) if taps.silu else y)
 
-    # A state follows each sequence's own last token, and each of its drafts.
-    last = batch.draft_starts[:, None] + jnp.arange(-1, num_drafts, dtype=jnp.int32)[None]
-    targets = jnp.column_stack([batch.targets, batch.draft_targets])
+    # A state follows each checkpoint, each sequence's own last token, and each of its drafts.
+    ends = batch.draft_starts[:, None] + jnp.arange(num_drafts + 1, dtype=jnp.int32)[None]
+    last = jnp.hstack([batch.starts[:, None] + batch.checkpoint_lens, ends]) - 1
+    targets = jnp.column_stack([batch.checkpoint_targets, batch.targets, batch.draft_targets])
     windows = turn(inputs[jnp.stack(rows[1:], axis=1)[last.ravel()]])
     # XLA would copy the pool if it could put off a read until after the write.
-    y, windows = lax.optimization_barrier((y, windows))
+    y, windows = lax.optimization_barrier((y.astype(dtype), windows))
     return y, states.write(targets.ravel(), windows)
 
 

@@ -1,27 +1,28 @@
 """Linear recurrences over a matrix `S [V, K]` for each head. For each token:
 
     S = S * exp(g)
-    u = beta * (v - S @ k)    # The delta rule. Without `beta`, as in Mamba-2, u = v.
+    u = beta * (v - S @ k)    # The delta rule. In Mamba-2, u = beta * v.
     S = S + outer(u, k)
-    o = S @ q
+    o = S @ q + skip * v
 
-Each op takes `(tokens, states, batch)`, and gives float32 `o [T, Hv, V]` and the new states.
+Each op takes `(tokens, skip, states, batch)`, where `skip` is `[Hv]` or None. It gives
+`o [T, Hv, V]` in the type of `v`, and the new states. Rows of padding are zeros.
 """
 
 import dataclasses
-from typing import Self
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from kvjax.pallas.backends import Op
-from kvjax.pallas.recurrent.states import keep_rows
+
+NORM_EPS = 1e-6
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tokens:
-    """The float32 inputs of a recurrence. A token of zeros leaves a state as it is."""
+    """The inputs of a recurrence, in any floating-point types."""
 
     q: Array
     """[T, H, K]. Each of these heads serves `Hv / H` consecutive value heads."""
@@ -31,14 +32,17 @@ class Tokens:
     """[T, Hv, V]"""
     g: Array
     """[T, Hv, 1], or [T, Hv, K] to decay each channel by itself."""
-    beta: Array | None
+    beta: Array
     """[T, Hv, 1]"""
-    precision: lax.Precision = dataclasses.field(metadata={"static": True})
-    """Of matrix products."""
+    is_delta: bool = dataclasses.field(default=False, metadata={"static": True})
+    normalize: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether `q` and `k` are first divided by `sqrt(sum(x * x) + NORM_EPS)`."""
+    scale: float = dataclasses.field(default=1.0, metadata={"static": True})
+    """Multiplies `q`."""
 
-    def take(self, indices: Array, is_real: Array) -> Self:
-        """The tokens at `indices`, of any shape, with zeros in place of those that are not real."""
-        return jax.tree.map(lambda x: keep_rows(is_real, x.at[indices].get(mode="clip")), self)
+    @property
+    def is_per_channel(self) -> bool:
+        return self.g.shape[-1] > 1
 
 
 gated_delta = Op(__name__, "gated_delta")

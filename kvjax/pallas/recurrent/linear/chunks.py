@@ -20,20 +20,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from kvjax.pallas.padding import round_up
-from kvjax.pallas.ragged import find_segments
-from kvjax.pallas.recurrent.linear import Tokens
+from kvjax.pallas.padding import pad_axis, round_up
+from kvjax.pallas.recurrent.linear.phases import CHUNK_TOKENS, Chunks, Work
+from kvjax.pallas.recurrent.linear.terms import Terms, place, take
 from kvjax.pallas.recurrent.states import States
 
-CHUNK_TOKENS = 64
-"""A power of two."""
 CHUNKS_AT_ONCE = 8
 """How many chunks are prepared together. It bounds the temporaries, and the work on padding."""
 
 Matmul = Callable[[Array, Array], Array]
 
 
-class _Chunks(NamedTuple):
+class _Prepared(NamedTuple):
     """The terms that need no state. Each starts with the axes `[chunks, H, Hv / H]`."""
 
     queries: Array
@@ -50,45 +48,38 @@ class _Chunks(NamedTuple):
     """[C, C]: `lower(QK)`."""
 
 
-def run_chunks(
-    tokens: Tokens, states: States, starts: Array, lens: Array, slots: Array, out: Array
-) -> tuple[Array, States]:
-    """Advance each slot's state by `lens` tokens, 0 or at least 2, and fill their rows of `out`.
-
-    Chunks start anew with each sequence, so its results do not depend on its place in the step.
-    """
-    num_tokens = len(out)
-    size = min(CHUNK_TOKENS, 1 << (num_tokens - 1).bit_length())
-    at_once = min(CHUNKS_AT_ONCE, -(-num_tokens // size))
-    counts = -(-lens // size)
-    most = round_up(num_tokens // size + min(len(lens), num_tokens // 2), at_once)
-    table = [part.reshape(-1, at_once) for part in find_segments(counts, most)]
+def run_chunks(work: Work, chunks: Chunks, out: Array, states: States) -> tuple[Array, States]:
+    size = min(CHUNK_TOKENS, 1 << (len(out) - 1).bit_length())
+    at_once = min(CHUNKS_AT_ONCE, -(-len(out) // size))
+    most = round_up(len(chunks.lens), at_once)
+    table = [pad_axis(part, 0, most, -1).reshape(-1, at_once) for part in chunks[:4]]
+    # Accelerators round the operands of a float32 product, which only 16-bit models can afford.
+    precision = lax.Precision.HIGH if out.dtype.itemsize < 4 else lax.Precision.HIGHEST
+    matmul = functools.partial(jnp.matmul, precision=precision)
 
     def run_some(turn: Array, carry: tuple[Array, States, Array]) -> tuple[Array, States, Array]:
         out, states, state = carry
-        seq, number, is_chunk = (part[turn] for part in table)
-        offsets = number[:, None] * size + jnp.arange(size, dtype=jnp.int32)[None]
-        indices, is_real = starts[seq, None] + offsets, offsets < lens[seq, None]
-        is_first, is_last = is_chunk & (number == 0), number == counts[seq] - 1
-        initial = states.read(jnp.where(is_first, slots[seq], -1))
-        rows, final = _scan(tokens.take(indices, is_real), state, initial, is_first)
-        out = out.at[jnp.where(is_real, indices, num_tokens)].set(rows, mode="drop")
-        return out, states.write(jnp.where(is_last, slots[seq], -1), final), final[-1]
+        starts, lens, sources, targets = (part[turn] for part in table)
+        offsets = jnp.arange(size, dtype=jnp.int32)[None]
+        indices = jnp.where(offsets < lens[:, None], starts[:, None] + offsets, -1)
+        rows, final = _scan(take(work, indices), state, states.read(sources), sources >= 0, matmul)
+        return place(work, out, indices, rows), states.write(targets, final), final[-1]
 
     # A sequence that goes on in the next turn carries its state in float32, whatever the pool's.
     carry = out, states, jnp.zeros(states.shape, jnp.float32)
-    return lax.fori_loop(0, -(-counts.sum() // at_once), run_some, carry)[:2]
+    return lax.fori_loop(0, -(-chunks.bounds[-1] // at_once), run_some, carry)[:2]
 
 
-def _scan(tokens: Tokens, state: Array, initial: Array, is_first: Array) -> tuple[Array, Array]:
+def _scan(
+    tokens: Terms, state: Array, initial: Array, is_first: Array, matmul: Matmul
+) -> tuple[Array, Array]:
     """The outputs `[chunks, C, Hv, V]` of consecutive chunks, and the state after each."""
-    matmul = functools.partial(jnp.matmul, precision=tokens.precision)
     num_chunks, size, num_key_heads, _ = tokens.k.shape
 
     def by_head(x: Array) -> Array:
         return jnp.moveaxis(x.reshape(num_chunks, size, num_key_heads, -1, x.shape[-1]), 1, 3)
 
-    def run_chunk(state: Array, item: tuple[_Chunks, Array, Array]) -> tuple[Array, tuple]:
+    def run_chunk(state: Array, item: tuple[_Prepared, Array, Array]) -> tuple[Array, tuple]:
         chunk, initial, is_first = item
         s = jnp.where(is_first, initial, state).reshape(num_key_heads, -1, *state.shape[1:])
         u = chunk.values if chunk.erasers is None else chunk.values - matmul(chunk.erasers, s.mT)
@@ -101,7 +92,7 @@ def _scan(tokens: Tokens, state: Array, initial: Array, is_first: Array) -> tupl
     return jnp.moveaxis(out, 3, 1).reshape(tokens.v.shape), final
 
 
-def _prepare(tokens: Tokens, matmul: Matmul) -> _Chunks:
+def _prepare(tokens: Terms, matmul: Matmul) -> _Prepared:
     """Join neighbouring blocks of 1, 2, 4, ... tokens until a block is the chunk.
 
     A decay from one block into the next is a product of two factors, each at most 1. So nothing
@@ -141,4 +132,4 @@ def _prepare(tokens: Tokens, matmul: Matmul) -> _Chunks:
     values, erasers = tokens.v, None
     if beta is not None:
         values, erasers = matmul(inverse, beta * values), matmul(inverse, beta * before * k)
-    return _Chunks(before * q, after * k, before[..., -1:, :], values, erasers, scores)
+    return _Prepared(before * q, after * k, before[..., -1:, :], values, erasers, scores)

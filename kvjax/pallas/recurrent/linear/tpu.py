@@ -14,7 +14,9 @@ from jax.experimental.pallas import tpu as pltpu
 
 from kvjax.pallas.padding import LANES, SUBLANES
 from kvjax.pallas.recurrent.linear import Tokens
+from kvjax.pallas.recurrent.linear.chunks import run_chunks
 from kvjax.pallas.recurrent.linear.phases import run_phases
+from kvjax.pallas.recurrent.linear.terms import Terms, advancing
 from kvjax.pallas.recurrent.states import StateBatch, States
 from kvjax.pallas.tpu_common import IN_HBM, beyond_smem, output_like, tpu_call
 
@@ -24,9 +26,11 @@ _MAX_BLOCK_HEADS = 16
 """The kernel's code is repeated for each."""
 
 
-def unsupported(tokens: Tokens, states: States, batch: StateBatch) -> str | None:
+def unsupported(
+    tokens: Tokens, skip: Array | None, states: States, batch: StateBatch
+) -> str | None:
     _, value_dim, key_dim = states.shape
-    rows = SUBLANES * 4 // states.buffer.dtype.itemsize
+    rows = SUBLANES * 4 // states.buffers[0].dtype.itemsize
     if states.dtype == "float16":
         return "the state is float16, which a TPU does not compute in"
     if states.is_flat or key_dim % LANES or value_dim % rows:
@@ -37,16 +41,17 @@ def unsupported(tokens: Tokens, states: States, batch: StateBatch) -> str | None
 
 
 def gated_delta(
-    tokens: Tokens, states: States, batch: StateBatch, *, interpret: bool
+    tokens: Tokens, skip: Array | None, states: States, batch: StateBatch, *, interpret: bool
 ) -> tuple[Array, States]:
-    return run_phases(functools.partial(_advance, interpret=interpret), tokens, states, batch)
+    advance = advancing(functools.partial(_advance, interpret=interpret))
+    return run_phases(advance, run_chunks, tokens, skip, states, batch)
 
 
 ssd = gated_delta
 
 
 def _advance(
-    tokens: Tokens, states: States, sources: Array, targets: Array, *, interpret: bool
+    tokens: Terms, states: States, sources: Array, targets: Array, *, interpret: bool
 ) -> tuple[Array, States]:
     count, (num_heads, value_dim, key_dim) = len(targets), states.shape
     most = min(_MAX_BLOCK_HEADS, _MAX_BLOCK_BYTES // (4 * value_dim * key_dim))
@@ -72,7 +77,8 @@ def _advance(
 
         return pl.BlockSpec((None, *array.shape[1:]), index)
 
-    buffer = states.buffer
+    (buffer,) = states.buffers
+    sources, targets = (jnp.where(x < 0, -1, x + states.start)[order] for x in (sources, targets))
     staging = pltpu.VMEM((2, heads, value_dim, key_dim), buffer.dtype)
     buffer, out = tpu_call(
         functools.partial(_kernel, blocks=blocks, dtype=states.dtype),
@@ -85,8 +91,8 @@ def _advance(
         in_specs=[spec(by_key), spec(by_value), IN_HBM],
         out_specs=(IN_HBM, spec(by_value)),
         scratch_shapes=[staging, staging, pltpu.SemaphoreType.DMA((2, 2))],
-    )(order, sources[order], targets[order], num_steps[None], by_key, by_value, buffer)
-    return out.mT.reshape(tokens.v.shape), States(buffer, states.shape, states.dtype)
+    )(order, sources, targets, num_steps[None], by_key, by_value, buffer)
+    return out.mT.reshape(tokens.v.shape), states.with_buffers([buffer])
 
 
 def _kernel(*refs: Any, blocks: int, dtype: str) -> None:

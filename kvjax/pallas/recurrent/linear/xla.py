@@ -3,28 +3,33 @@
 import functools
 import math
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kvjax.pallas.recurrent.linear import Tokens
+from kvjax.pallas.recurrent.linear.chunks import run_chunks
 from kvjax.pallas.recurrent.linear.phases import run_phases
+from kvjax.pallas.recurrent.linear.terms import Terms, advancing
 from kvjax.pallas.recurrent.states import StateBatch, States
 
 BYTES_AT_ONCE = 32 << 20
 """The states that advance together. XLA stages them, so this bounds the temporaries."""
 
 
-def gated_delta(tokens: Tokens, states: States, batch: StateBatch) -> tuple[Array, States]:
+def gated_delta(
+    tokens: Tokens, skip: Array | None, states: States, batch: StateBatch
+) -> tuple[Array, States]:
     # On a GPU the host waits for a loop of unknown length, and a decode step has little padding.
     advance = functools.partial(_advance, skip_padding=not batch.is_decode)
-    return run_phases(advance, tokens, states, batch)
+    return run_phases(advancing(advance), run_chunks, tokens, skip, states, batch)
 
 
 ssd = gated_delta
 
 
 def _advance(
-    tokens: Tokens, states: States, sources: Array, targets: Array, *, skip_padding: bool
+    tokens: Terms, states: States, sources: Array, targets: Array, *, skip_padding: bool
 ) -> tuple[Array, States]:
     count = len(targets)
     num_turns = min(count, -(-count * 4 * math.prod(states.shape) // BYTES_AT_ONCE))
@@ -34,7 +39,8 @@ def _advance(
         out, states = carry
         rows = turn * size + jnp.arange(size, dtype=jnp.int32)
         slots = (each.at[rows].get(mode="fill", fill_value=-1) for each in (sources, targets))
-        some, states = _advance_all(tokens.take(rows, rows < count), states, *slots)
+        terms = jax.tree.map(lambda x: x.at[rows].get(mode="clip"), tokens)
+        some, states = _advance_all(terms, states, *slots)
         return out.at[rows].set(some, mode="drop", unique_indices=True), states
 
     end = jnp.where(targets >= 0, jnp.arange(1, count + 1), 0).max() if skip_padding else count
@@ -42,7 +48,7 @@ def _advance(
 
 
 def _advance_all(
-    tokens: Tokens, states: States, sources: Array, targets: Array
+    tokens: Terms, states: States, sources: Array, targets: Array
 ) -> tuple[Array, States]:
     repeats = tokens.v.shape[1] // tokens.k.shape[1]
     q, k = (jnp.repeat(x, repeats, axis=1)[:, :, None] for x in (tokens.q, tokens.k))
