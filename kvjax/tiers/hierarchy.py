@@ -262,6 +262,10 @@ class Tiers(Guarded):
         host = "closed" if self._is_closed else f"{used:,} of {capacity:,} host pages used"
         return f"Tiers({host}, storage={self._calls.storage if self._calls else None!r})"
 
+    @property
+    def has_storage(self) -> bool:
+        return self._calls is not None
+
     def _bind(self) -> bytes:
         """The binding of storage keys, for the cache that is lent at the moment."""
         plan, version, pool = self._manager.plan, self._manager.weight_version, self._pool
