@@ -8,7 +8,7 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_PEERS = ("SGLang Triton", "FlashAttention-3", "FlashMLA", "torch")
+_PEERS = ("SGLang Triton", "FlashAttention-3", "FlashMLA", "fla-core", "vLLM Triton", "torch")
 _TITLES = {
     "decode": "Decode",
     "shared": "Shared prefixes,",
@@ -20,6 +20,7 @@ _TITLES = {
     "portable prefill": "Portable kernel, prefill",
     "portable": "Portable kernel,",
     "fallback": "XLA back end, decode",
+    "recurrent": "",
     "write": "KV write",
     "index": "",
 }

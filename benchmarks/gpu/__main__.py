@@ -1,8 +1,9 @@
 """Time the GPU kernels beside their peers.
 
-Peers come from the installed `vllm` and `sglang` packages, or from the environment:
+Peers come from the installed `fla`, `vllm` and `sglang` packages, or from the environment:
   KVJAX_FA3      the path of vLLM 0.35's _vllm_fa3_C.abi3.so
   KVJAX_FLASHMLA the path of its _flashmla_C.abi3.so
+  KVJAX_VLLM     the `vllm` folder of that wheel, unzipped
   KVJAX_SGLANG   the `sglang` folder of an unzipped SGLang 0.5.9 wheel
   KVJAX_TRACE    Mooncake's conversation_trace.jsonl, for the batches of real lengths
   KVJAX_PROFILE  if set, results include each kernel's own time

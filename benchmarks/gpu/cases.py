@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.gpu.attention import AttentionCase
+from benchmarks.gpu.recurrent import RecurrentCase
 from benchmarks.gpu.writes import CacheIndicesCase, LastLocCase, WriteCase
 
 _HEADS = ((32, 8, 128), (28, 4, 128), (64, 8, 64), (16, 8, 256))
@@ -57,6 +58,22 @@ def _portable_cases() -> list[AttentionCase]:
     ]
 
 
+def _recurrent_cases() -> list[RecurrentCase]:
+    ops = {
+        "Gated delta, 32 heads of 128": ("delta", (32, 128, 128), 32),
+        "Gated delta, 48 heads over 16 of 128": ("delta", (48, 128, 128), 16),
+        "KDA, 32 heads of 128": ("kda", (32, 128, 128), 32),
+        "SSD, 64 heads of 64 x 128, 8 groups": ("ssd", (64, 64, 128), 8),
+        "Convolution, 8,192 channels": ("conv", (8192, 3), 0),
+    }
+    steps = {"decode 128": (128, 1), "prefill 4 x 2,048": (4, 2048), "prefill 1 x 8,192": (1, 8192)}
+    return [
+        RecurrentCase("recurrent", f"{name}, {step}", op, *sizes, state, key_heads)
+        for name, (op, state, key_heads) in ops.items()
+        for step, sizes in steps.items()
+    ]
+
+
 def _label(heads: tuple[int, int, int]) -> str:
     return "/".join(map(str, heads))
 
@@ -99,6 +116,7 @@ def all_cases() -> list[Any]:
         AttentionCase("options", "32/8/96, 64 x 4k", typical, (32, 8, 96)),
         AttentionCase("options", "32/8/96, prefill 4 x 2,048", prefill, (32, 8, 96)),
         *_portable_cases(),
+        *_recurrent_cases(),
         AttentionCase("fallback", "64 x 4k", typical, backend="xla"),
         WriteCase("write", "8,192 tokens", 8192),
         WriteCase("write", "8,192 tokens to fp8", 8192, fp8=True),

@@ -15,7 +15,7 @@ from benchmarks.gpu import peers, timing
 _COMPILE_SECONDS = 300
 
 
-def run_cases(cases: list[Any], case_seconds: float = 60) -> Iterator[dict[str, Any]]:
+def run_cases(cases: list[Any], case_seconds: float = 300) -> Iterator[dict[str, Any]]:
     """Each case's result. One that fails or hangs gives an "error", and the others go on."""
     count = min(len(cases), max(len(os.sched_getaffinity(0)) - 1, 1), 16)
     context, workers = multiprocessing.get_context("spawn"), []

@@ -32,8 +32,11 @@ THREADS = 128
 """In a warpgroup, which is what Pallas calls one thread."""
 WARPS = 4
 SCALAR = plgpu.Layout.WG_SPLAT(())
+MATRIX = plgpu.Layout.WGMMA
+"""How the tensor cores of every architecture hold a result: of each 64 rows, 16 in each warp."""
 INPUT = plgpu.RefType(**GPU_READ_ONLY)
 _NOWHERE = -(2**61)
+_CONSTRAINTS = {16: "h", 32: "r"}
 
 
 def unsupported_types(*arguments: Any) -> str | None:
@@ -65,7 +68,7 @@ def launch(
 ) -> tuple[Array, ...]:
     """Run `body(*inputs, *results, *scratch)`, and return the results.
 
-    They are either the arrays `updated`, changed in place, or new ones of the types `outputs`.
+    They are the arrays `updated`, changed in place, and then new ones of the types `outputs`.
     The last axis of `grid` varies fastest. Bodies place their own barriers.
     """
     if interpret:
@@ -73,18 +76,20 @@ def launch(
             f"The GPU kernel {name} contains PTX, which Pallas's interpreter cannot run. "
             "Use backend='xla' on machines without an NVIDIA card."
         )
-    assert not (updated and outputs)
     threads: Any = {"num_threads": warpgroups, "thread_name": "warpgroup"} if warpgroups > 1 else {}
 
     def with_scratch(*arrays: Ref) -> None:
         shared_by = ("warpgroup",) if threads else ()
         pl.run_scoped(functools.partial(body, *arrays), *scratch, collective_axes=shared_by)
 
+    def blanks() -> tuple[Array, ...]:
+        return tuple(jnp.zeros(x.shape, x.dtype) for x in outputs)
+
     # `plgpu.kernel` does the same, but on JAX 0.10 cannot update an array in place.
     kernel = pl.kernel(
         with_scratch,
         # Inside `shard_map`, a type must also say that it is the same on every device.
-        out_type=jax.eval_shape(lambda: tuple(jnp.zeros(x.shape, x.dtype) for x in outputs)),
+        out_type=jax.eval_shape(blanks),
         mesh=plgpu.Mesh(
             grid=tuple(grid.values()),
             grid_names=tuple(grid),
@@ -108,9 +113,11 @@ def launch(
             return _whole_buffers(kernel(*inputs))
 
         def update(refs: tuple[Ref, ...]) -> None:
-            kernel(*inputs, *refs)
+            new = kernel(*inputs, *refs[: len(updated)])
+            for ref, array in zip(refs[len(updated) :], new, strict=True):
+                ref[...] = array
 
-        return _whole_buffers(pl.run_state(update)(updated))
+        return _whole_buffers(pl.run_state(update)((*updated, *blanks())))
 
     return run(tuple(inputs), tuple(updated))
 
@@ -160,39 +167,49 @@ def saturate(values: Array, dtype: Any) -> Array:
 
 
 def gather(
-    ref: Ref, rows: Array, layout: Layout, *, start: Any = 0, width: int | None = None
+    ref: Ref | Sequence[Ref],
+    rows: Array,
+    layout: Layout,
+    *,
+    start: Any = 0,
+    width: int | None = None,
+    dtype: Any = None,
 ) -> Array:
     """`ref[rows, start : start + width]`, or `ref[rows, start]` without a width.
 
-    `ref` is in global memory: a column, or rows along its last axis. `start` is a scalar or one
+    `ref` is in global memory: a column, or rows along its last axis. Several that are alike count
+    as one, row after row. With a `dtype`, their bytes are taken as that. `start` is a scalar or one
     per row. Rows out of range, negative ones included, give zeros and cost no memory traffic.
     Zeros also pad the width to what `layout` needs.
     """
+    refs = list(ref) if isinstance(ref, Sequence) else [ref]
+    dtype = jnp.dtype(dtype or refs[0].dtype)
     shape = (
         rows.shape
         if width is None
         else (*rows.shape, round_up(width, layout.to_mgpu().base_tile_shape[1]))
     )
     by_row = layout.reduce(1)
-    result = plgpu.ShapeDtypeStruct(shape, ref.dtype, layout=by_row if width is None else layout)
+    result = plgpu.ShapeDtypeStruct(shape, dtype, layout=by_row if width is None else layout)
 
-    @plgpu.inline_mgpu(arg_types=(INPUT, by_row, by_row), return_type=result)
-    def read(_: Any, memory: Any, rows: Any, start: Any) -> Any:
-        addresses = element_addresses(memory, rows, start, shape, layout, width)
-        vector_type = ir.VectorType.get(addresses.registers.flat[0].type.shape, _element(memory))
+    @plgpu.inline_mgpu(arg_types=(by_row, by_row, *[INPUT] * len(refs)), return_type=result)
+    def read(_: Any, rows: Any, start: Any, *memories: Any) -> Any:
+        addresses = element_addresses(memories, rows, start, shape, layout, width, dtype.itemsize)
+        element = mgpu_utils.dtype_to_ir_type(dtype)
+        vector_type = ir.VectorType.get(addresses.registers.flat[0].type.shape, element)
         registers = np.empty_like(addresses.registers)
         for index, address in np.ndenumerate(addresses.registers):
             registers[index] = _load(first_element(address), vector_type)
-        signed = mgpu_utils.is_signed(ref.dtype)
+        signed = mgpu_utils.is_signed(dtype)
         return mgpu.FragmentedArray(
             _registers=registers, _layout=addresses.layout, _is_signed=signed
         )
 
-    return read(ref, rows, rows * 0 + start)
+    return read(rows, rows * 0 + start, *refs)
 
 
 def scatter(
-    ref: Ref,
+    ref: Ref | Sequence[Ref],
     rows: Array,
     values: Array,
     layout: Layout,
@@ -200,18 +217,18 @@ def scatter(
     start: Any = 0,
     width: int | None = None,
 ) -> None:
-    """The reverse of `gather`. Rows out of range, and columns from `width` on, are dropped."""
-    by_row, shape = layout.reduce(1), values.shape
+    """The reverse of `gather`, in the type of `values`. Columns from `width` on are dropped."""
+    refs = list(ref) if isinstance(ref, Sequence) else [ref]
+    by_row, shape, size = layout.reduce(1), values.shape, values.dtype.itemsize
+    types = by_row, by_row, layout if len(shape) == 2 else by_row, *[plgpu.RefType()] * len(refs)
 
-    @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), by_row, by_row, layout if len(shape) == 2 else by_row)
-    )
-    def write(_: Any, memory: Any, rows: Any, start: Any, values: Any) -> None:
-        addresses = element_addresses(memory, rows, start, shape, layout, width)
+    @plgpu.inline_mgpu(arg_types=types)
+    def write(_: Any, rows: Any, start: Any, values: Any, *memories: Any) -> None:
+        addresses = element_addresses(memories, rows, start, shape, layout, width, size)
         for address, value in zip(addresses.registers.flat, values.registers.flat, strict=True):
             _store(first_element(address), value)
 
-    write(ref, rows, rows * 0 + start, values)
+    write(rows, rows * 0 + start, values, *refs)
 
 
 def ptx(code: str, constraints: str = "", *operands: Any, result: Any = None) -> Any:
@@ -247,15 +264,24 @@ def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def element_addresses(
-    memory: Any, rows: Any, start: Any, shape: tuple[int, ...], layout: Layout, width: int | None
+    memories: Sequence[Any],
+    rows: Any,
+    start: Any,
+    shape: tuple[int, ...],
+    layout: Layout,
+    width: int | None,
+    size: int | None = None,
 ) -> Any:
     """Each element's address, in 64 bits as pools outgrow 32. Negative if it has none."""
-    num_rows, stride = as_matrix(ir.MemRefType(memory.type).shape)
-    size, i64 = mgpu.bytewidth(_element(memory)), int_type(64)
+    num_rows, stride = as_matrix(ir.MemRefType(memories[0].type).shape)
+    stored_size, i64 = mgpu.bytewidth(_element(memories[0])), int_type(64)
+    row_bytes, size = stride * stored_size, size or stored_size
     rows, start = (part.astype(i64, is_signed=True) for part in (rows, start))
-    base = llvm.ptrtoint(i64, mgpu_utils.memref_ptr(memory))
-    addresses = (rows * stride + start) * size + base
-    addresses = ((rows >= 0) & (rows < num_rows)).select(addresses, rows * 0 + _NOWHERE)
+    addresses = rows * 0 + _NOWHERE
+    for memory in memories:
+        own = rows * row_bytes + start * size + llvm.ptrtoint(i64, mgpu_utils.memref_ptr(memory))
+        addresses = ((rows >= 0) & (rows < num_rows)).select(own, addresses)
+        rows -= num_rows
     if len(shape) == 1:
         return addresses
     tiled = layout.to_mgpu()
@@ -266,36 +292,36 @@ def element_addresses(
     return addresses.broadcast_in_dim(shape, (0,), tiled) + offsets
 
 
-def _access(words: int, first: int) -> tuple[str, str]:
-    """The PTX suffix and register list for moving `words` 32-bit operands."""
+def _access(vector_type: Any, first: int) -> tuple[int, int, str, str]:
+    """To move a vector: how many operands, of how many bits, and the PTX suffix and registers."""
+    bits = min(mgpu.bitwidth(vector_type), 32)
+    words = mgpu.bitwidth(vector_type) // bits
     registers = ", ".join(f"${first + word}" for word in range(words))
-    return (f".v{words}.b32" if words > 1 else ".b32"), f"{{{registers}}}"
+    return words, bits, f".v{words}" * (words > 1) + f".b{bits}", f"{{{registers}}}"
 
 
 def _load(address: Any, vector_type: Any) -> Any:
-    words, i32 = mgpu.bitwidth(vector_type) // 32, int_type(32)
-    suffix, registers = _access(words, 0)
-    zeros = "".join(f"mov.b32 ${word}, 0; " for word in range(words))
+    words, bits, suffix, registers = _access(vector_type, 0)
+    zeros, kind = "".join(f"mov.b{bits} ${word}, 0; " for word in range(words)), int_type(bits)
     loaded = ptx(
         f"{{ .reg .pred p; setp.ge.s64 p, ${words}, 0; {zeros}"
         f"@p ld.global{suffix} {registers}, [${words}]; }}",
-        "=r," * words + "l",
+        f"={_CONSTRAINTS[bits]}," * words + "l",
         address,
-        result=llvm.StructType.get_literal([i32] * words) if words > 1 else i32,
+        result=llvm.StructType.get_literal([kind] * words) if words > 1 else kind,
     )
-    parts = [llvm.extractvalue(i32, loaded, [i]) for i in range(words)] if words > 1 else [loaded]
+    parts = [llvm.extractvalue(kind, loaded, [i]) for i in range(words)] if words > 1 else [loaded]
     return vector.bitcast(
-        vector_type, vector.from_elements(ir.VectorType.get((words,), i32), parts)
+        vector_type, vector.from_elements(ir.VectorType.get((words,), kind), parts)
     )
 
 
 def _store(address: Any, value: Any) -> None:
-    words, i32 = mgpu.bitwidth(value.type) // 32, int_type(32)
-    suffix, registers = _access(words, 1)
-    packed = mgpu_utils.bitcast(value, ir.VectorType.get((words,), i32))
+    words, bits, suffix, registers = _access(value.type, 1)
+    packed = mgpu_utils.bitcast(value, ir.VectorType.get((words,), int_type(bits)))
     ptx(
         f"{{ .reg .pred p; setp.ge.s64 p, $0, 0; @p st.global{suffix} [$0], {registers}; }}",
-        "l" + ",r" * words,
+        "l" + f",{_CONSTRAINTS[bits]}" * words,
         address,
-        *(llvm.extractelement(packed, mgpu.c(word, i32)) for word in range(words)),
+        *(llvm.extractelement(packed, mgpu.c(word, int_type(32))) for word in range(words)),
     )

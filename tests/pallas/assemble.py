@@ -17,6 +17,7 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental.mosaic.gpu import core, utils
 
 from kvjax.pallas import (
@@ -27,7 +28,10 @@ from kvjax.pallas import (
     write_cache_indices,
     write_kv,
 )
+from kvjax.pallas.recurrent.states import States
 from tests.pallas.harness import CARDS, as_if_on, compiling_for
+from tests.pallas.test_recurrent import STEPS, make_batch
+from tests.support.recurrences import Conv, Delta, Ssd
 
 _DRIVER = """
 int cuCtxGetDevice(int *device) { *device = 0; return 0; }
@@ -50,6 +54,12 @@ _SHAPES = [
     (16, 2, 512, jnp.float8_e5m2, 1),
     (128, 1, 576, jnp.bfloat16, 1),
 ]
+_RECURRENCES = [
+    Conv(8192, dtype="bfloat16", state_dtype="bfloat16"),
+    Delta(16, 32, 128, 128, dtype="bfloat16"),
+    Delta(32, 32, 128, 128, per_channel=True, dtype="bfloat16"),
+    Ssd(8, 64, 128, 64, dtype="bfloat16"),
+]
 
 
 def step(q, pages, batch):
@@ -61,12 +71,25 @@ def step(q, pages, batch):
     return paged_attention(q, pages, batch, k_scale=0.5, return_lse=True, backend="gpu", **options)
 
 
-def lower(card, q_heads, kv_heads, dim, dtype, longest):
-    """The modules of a step's kernels. Mosaic refuses one that exceeds the shared memory."""
+def attention_step(q_heads, kv_heads, dim, dtype, longest):
     pool = jax.ShapeDtypeStruct((1024, 16, kv_heads, dim), dtype)
     pages = KVPages.latent(pool, v_head_dim=512) if dim == 576 else KVPages.split(pool, pool)
     indices = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((8, 256), (8,), (8,), (9,)))
     q = jax.ShapeDtypeStruct((8 * longest, q_heads, dim), jnp.bfloat16)
+    return step, (q, pages, RaggedBatch(*indices, longest))
+
+
+def recurrent_step(op):
+    arrays = [x.astype(op.dtype) for part in op.draw(np.random.default_rng(0)) for x in part]
+    buffers = (jax.ShapeDtypeStruct((4096, 16, 4, 256), jnp.bfloat16),) * 2
+    start, pages = np.zeros(1, np.int32), np.zeros((32, 64), np.int32)
+    states = States(buffers, start, op.start().shape, op.state_dtype, pages, 512)
+    run = functools.partial(op.run, backend="gpu", interpret=False)
+    return run, (arrays, states, make_batch(STEPS["mixed"], False, False))
+
+
+def lower(card, function, arguments):
+    """The modules of a step's kernels. Mosaic refuses one that exceeds the shared memory."""
     core.KNOWN_KERNELS.clear()
     with (
         compiling_for("gpu"),
@@ -74,7 +97,7 @@ def lower(card, q_heads, kv_heads, dim, dtype, longest):
         mock.patch.object(utils, "_infer_arch", return_value=card.capability),
         core.artificial_shared_memory_limit(card.shared_bytes),
     ):
-        traced = jax.jit(step).trace(q, pages, RaggedBatch(*indices, longest))
+        traced = jax.jit(function).trace(*arguments)
         traced.lower(lowering_platforms=("cuda",))
     return list(core.KNOWN_KERNELS.values())
 
@@ -92,14 +115,22 @@ def assemble(card, module):
         compiler = [sys.executable, "-c", _COMPILE, plugin / "xla_cuda_plugin.so"]
         ran = subprocess.run(compiler, input=module, env=os.environ | settings, capture_output=True)
         report = "".join(path.read_text() for path in Path(folder).glob("*.ptxas"))
-    found = re.search(r"'kvjax_(\w+)_mosaic\w+' for '(\w+)'.*?(\d+) bytes spill", report, re.DOTALL)
+    found = re.search(
+        r"'kvjax_(\w+)_mosaic\w+' for '(\w+)'.*?(\d+) bytes spill.*?(\d+) registers",
+        report,
+        re.DOTALL,
+    )
     assert found, ran.stderr.decode()
     assert found[2].rstrip("af") == "sm_{}{}".format(*card.capability), found[2]
-    return f"{found[1]} ({found[3]} bytes spilled)"
+    return f"{found[1]} ({found[4]} registers, {found[3]} bytes spilled)"
 
 
 if __name__ == "__main__":
     for (name, card), shape in itertools.product(CARDS.items(), _SHAPES):
-        reports = [assemble(card, module) for module in lower(card, *shape)]
+        reports = [assemble(card, module) for module in lower(card, *attention_step(*shape))]
         assert len(reports) == 5, reports
         print(name, shape[:3], *reports, flush=True)
+    for (name, card), op in itertools.product(CARDS.items(), _RECURRENCES):
+        reports = [assemble(card, module) for module in lower(card, *recurrent_step(op))]
+        assert len(reports) == (2 if isinstance(op, Conv) else 4), reports
+        print(name, type(op).__name__, *reports, flush=True)

@@ -1,6 +1,6 @@
 """Runs the Mosaic GPU kernels' bodies in NumPy, with a Python thread for each warpgroup.
 
-Pallas's interpreter cannot run the PTX in `gpu_ops`, `sm80.instructions` and `sm90.sync`, so this
+Pallas's interpreter cannot run the PTX in `gpu_ops`, `ampere`, `sm90.sync` and the like, so this
 replaces those primitives, and the Pallas calls beside them. It checks indexing, masking, scheduling
 and the use of barriers; it knows nothing of register layouts, and Hopper's copies and products
 finish at once.
@@ -20,11 +20,11 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from kvjax.pallas import gpu_ops, ragged, targets
+from kvjax.pallas import ampere, gpu_ops, ragged, targets
 from kvjax.pallas.attention.mosaic import schedule
-from kvjax.pallas.attention.sm80 import instructions
 from kvjax.pallas.attention.sm90 import sync as gpu_sync
-from tests.support.gpu_simulator_sm80 import Instructions
+from kvjax.pallas.recurrent import instructions, states
+from tests.support.gpu_simulator_ampere import Instructions
 
 _BODIES = [
     "last_loc.gpu",
@@ -32,6 +32,8 @@ _BODIES = [
     "kv_write.gpu",
     *(f"attention.mosaic.{name}" for name in ("softmax", "schedule", "merge")),
     *(f"attention.{name}" for name in ("sm80.kernel", "sm90.kernel", "sm90.consumer")),
+    *(f"recurrent.{name}" for name in ("gpu_states", "conv.gpu")),
+    *(f"recurrent.linear.gpu.{name}" for name in ("single", "prepare", "scan")),
 ]
 SMALL_HOPPER = targets.Card(multiprocessors=12)
 _DEADLOCK_SECONDS = 60
@@ -44,7 +46,7 @@ def simulated_gpu(card=SMALL_HOPPER):
     with (
         mock.patch.object(gpu_ops, "launch", _launch),
         mock.patch.object(targets, "card", return_value=card),
-        mock.patch.object(instructions, "shared", jax.ShapeDtypeStruct),
+        mock.patch.object(ampere, "shared", jax.ShapeDtypeStruct),
         mock.patch.object(gpu_sync, "tiled_buffer", jax.ShapeDtypeStruct),
         mock.patch.object(gpu_sync, "row_buffer", lambda *shape: jax.ShapeDtypeStruct(shape, "f")),
         mock.patch.object(gpu_sync, "barrier_buffer", return_value=None),
@@ -162,18 +164,22 @@ class _Block:
         return self._arrived[index] // self._expected[index]
 
 
-def _indices(ref, rows, start, width):
-    matrix = ref.array.reshape(gpu_ops.as_matrix(ref.shape))
-    real = (rows >= 0) & (rows < len(matrix))
-    columns = (rows * 0 + start)[real, None] + np.arange(width or 1)
-    assert np.all(columns >= 0)
-    return matrix, real, (rows[real, None], columns)
+def _indices(refs, rows, start, width, dtype):
+    """For each of the arrays: itself as a matrix, which rows are its, and their index in it."""
+    for ref in refs if isinstance(refs, list | tuple) else [refs]:
+        matrix = ref.array.reshape(gpu_ops.as_matrix(ref.shape)).view(dtype or ref.dtype)
+        real = (rows >= 0) & (rows < len(matrix))
+        columns = (rows * 0 + start)[real, None] + np.arange(width or 1)
+        assert np.all(columns >= 0)
+        yield matrix, real, (rows[real, None], columns)
+        rows = rows - len(matrix)
 
 
-def _gather(ref, rows, layout, *, start=0, width=None):
-    matrix, real, index = _indices(ref, rows, start, width)
-    values = np.zeros((len(rows), width or 1), ref.dtype)
-    values[real] = matrix[index]
+def _gather(ref, rows, layout, *, start=0, width=None, dtype=None):
+    parts = list(_indices(ref, rows, start, width, dtype))
+    values = np.zeros((len(rows), width or 1), parts[0][0].dtype)
+    for matrix, real, index in parts:
+        values[real] = matrix[index]
     if width is None:
         return values[:, 0]
     multiple = layout.to_mgpu().base_tile_shape[1] if layout else 1
@@ -181,10 +187,10 @@ def _gather(ref, rows, layout, *, start=0, width=None):
 
 
 def _scatter(ref, rows, values, layout, *, start=0, width=None):
-    assert values.dtype == ref.dtype or ref.dtype.itemsize == 4
     values = values.reshape(len(rows), -1)[:, :width]
-    matrix, real, index = _indices(ref, rows, start, values.shape[1])
-    matrix[index] = values[real]
+    values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))  # NumPy widens to 64 bits.
+    for matrix, real, index in _indices(ref, rows, start, values.shape[1], values.dtype):
+        matrix[index] = values[real]
 
 
 def _copy_pieces(pool, buffer, barriers, target, rows):
@@ -210,6 +216,12 @@ def _fori_loop(begin, end, body, carry):
     return carry
 
 
+def _while_loop(condition, body, carry):
+    while condition(carry):
+        carry = body(carry)
+    return carry
+
+
 def _wgmma(total, left, right):
     left = left.array if isinstance(left, _Ref) else left
     assert left.dtype == right.dtype
@@ -226,10 +238,14 @@ def _nothing(*args, **kwargs):
     pass
 
 
-_JNP = SimpleNamespace(**{**vars(np), "where": _where, "finfo": ml_dtypes.finfo})
+_JNP = SimpleNamespace(
+    **{**vars(np), "where": _where, "finfo": ml_dtypes.finfo, "bfloat16": ml_dtypes.bfloat16}
+)
 _LAX = SimpleNamespace(
     axis_index=lambda name: np.int32(_local.axes[name]),
     fori_loop=_fori_loop,
+    while_loop=_while_loop,
+    rsqrt=lambda x: 1 / np.sqrt(x),
     cond=lambda condition, yes, no: yes() if condition else no(),
     div=lambda a, b: (a - np.fmod(a, b)) // b,
     rem=np.fmod,
@@ -277,8 +293,8 @@ _SYNC = {
 }
 
 
-def _instruction(name, *args):
-    return getattr(_local.block.instructions, name)(*args)
+def _instruction(name, *args, **options):
+    return getattr(_local.block.instructions, name)(*args, **options)
 
 
 _INSTRUCTIONS = {
@@ -291,7 +307,10 @@ def _numpy_primitives():
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(gpu_ops, **_OPS))
         stack.enter_context(mock.patch.multiple(gpu_sync, **_SYNC, jnp=_JNP, lax=_LAX))
-        stack.enter_context(mock.patch.multiple(instructions, **_INSTRUCTIONS))
+        for module in (ampere, instructions):
+            used = {key: value for key, value in _INSTRUCTIONS.items() if hasattr(module, key)}
+            stack.enter_context(mock.patch.multiple(module, **used))
+        stack.enter_context(mock.patch.multiple(states, jnp=_JNP, lax=_LAX))
         stack.enter_context(mock.patch.multiple(ragged, jnp=_JNP, jax=SimpleNamespace(lax=_LAX)))
         for name in _BODIES:
             module = importlib.import_module(f"kvjax.pallas.{name}")

@@ -12,6 +12,7 @@ import numpy as np
 
 import kvjax
 from kvjax import LayerSpec, RecurrentState, StateTensor
+from kvjax.pallas.recurrent import conv, linear
 from kvjax.testing import poison
 
 VOCAB = 97
@@ -42,6 +43,14 @@ class Conv:
     def apply(self, x, weight, bias, *site, **options):
         options |= {"bias": bias if self.bias else None, "activation": self.activation}
         return kvjax.causal_conv(x, weight, *site, index=1, **options)
+
+    def run(self, arrays, *site, **options):
+        """Like `apply`, on plain arrays."""
+        x, weight, bias = arrays
+        taps = conv.Taps(
+            weight, bias if self.bias else None, bool(self.activation), self.channels_first
+        )
+        return conv.causal_conv(x, taps, *site, **options)
 
     def start(self):
         return np.zeros((self.channels, self.width - 1))
@@ -112,6 +121,11 @@ class Delta(Linear):
     def apply(self, *args, **options):
         return kvjax.gated_delta(*args, normalize=self.normalize, scale=self.scale, **options)
 
+    def run(self, arrays, *site, **options):
+        scale = self.scale or self.key_dim**-0.5
+        tokens = linear.Tokens(*map(jnp.atleast_3d, arrays), True, self.normalize, scale)
+        return linear.gated_delta(tokens, None, *site, **options)
+
     def advance(self, state, q, k, v, g, beta):
         if self.normalize:
             q, k = (x / np.sqrt((x * x).sum(1, keepdims=True) + 1e-6) for x in (q, k))
@@ -134,6 +148,12 @@ class Ssd(Linear):
 
     def apply(self, x, dt, b, c, a, d, *site, **options):
         return kvjax.ssd(x, dt, a, b, c, *site, d=d if self.skip else None, **options)
+
+    def run(self, arrays, *site, **options):
+        x, dt, b, c, a, d = arrays
+        dt, a = (each.astype(jnp.float32)[..., None] for each in (dt, a[None]))
+        tokens = linear.Tokens(c, b, x, dt * a, dt)
+        return linear.ssd(tokens, d if self.skip else None, *site, **options)
 
     def advance(self, state, x, dt, b, c, a, d):
         added = np.einsum("h,hp,hn->hpn", dt, x, self._by_head(b))

@@ -10,15 +10,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.attention.mosaic.config import Config
 from kvjax.pallas.attention.mosaic.schedule import Part, locate_heads
+from kvjax.pallas.gpu_ops import MATRIX
 from kvjax.pallas.ragged import AttentionOptions
 
-MATRIX = plgpu.Layout.WGMMA
-"""How the tensor cores of every architecture hold a result: of each 64 rows, 16 in each warp."""
 NO_KEYS = -1e30
 """The peak of a query that has seen no key. It is finite so that differences are never NaN."""
 _LOG2_E = math.log2(math.e)

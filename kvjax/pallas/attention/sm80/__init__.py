@@ -1,6 +1,6 @@
 """The portable attention kernel, on instructions that every NVIDIA card since Ampere has.
 
-`config` shapes it to the card's shared memory, `kernel` is its body, and `instructions` has the
+`config` shapes it to the card's shared memory, `kernel` is its body, and `pallas.ampere` has the
 copies (`cp.async`) and the products (`mma.sync`).
 """
 

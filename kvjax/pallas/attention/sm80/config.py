@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 
 from kvjax.pallas import targets
+from kvjax.pallas.ampere import DEPTH, WARP_ROWS
 from kvjax.pallas.attention.mosaic.config import (
     Config,
     find_sources,
     product_type,
     uses_shared_prefix,
 )
-from kvjax.pallas.attention.sm80.instructions import DEPTH, WARP_ROWS
 from kvjax.pallas.gpu_ops import WARPS
 from kvjax.pallas.padding import round_up
 from kvjax.pallas.pages import KVPages

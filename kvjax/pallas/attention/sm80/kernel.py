@@ -11,19 +11,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from kvjax.pallas import ampere
 from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas.ampere import COPY, WARP_ROWS, Matrix
 from kvjax.pallas.attention.mosaic.schedule import Part, for_each_part, locate_heads
-from kvjax.pallas.attention.mosaic.softmax import MATRIX, Inputs, Outputs, Softmax, State
-from kvjax.pallas.attention.sm80 import instructions
+from kvjax.pallas.attention.mosaic.softmax import Inputs, Outputs, Softmax, State
 from kvjax.pallas.attention.sm80.config import PortableConfig, Scratch
-from kvjax.pallas.attention.sm80.instructions import COPY, WARP_ROWS, Matrix
+from kvjax.pallas.gpu_ops import MATRIX
 from kvjax.pallas.ragged import AttentionOptions
 
 _KEYS, _VALUES = 0, -1
 
 
 def scratch_types(shapes: Scratch) -> Scratch:
-    return jax.tree.map(lambda buffer: instructions.shared(buffer.shape, buffer.dtype), shapes)
+    return jax.tree.map(lambda buffer: ampere.shared(buffer.shape, buffer.dtype), shapes)
 
 
 def kernel(
@@ -62,9 +63,9 @@ class _Pipeline:
     def run(self) -> State:
         config = self.config
         slots = [self._find_slots(jnp.int32(block))() for block in range(config.stages)]
-        instructions.sync()  # The part before has had its last reader.
+        ampere.sync()  # The part before has had its last reader.
         queries = ops.row_numbers(config.tile_rows, COPY)
-        instructions.copy_rows(
+        ampere.copy_rows(
             self.inputs.q,
             self.softmax.indices(self.part.tile.token, queries),
             (jnp.int32(0), config.sources[_KEYS].width),
@@ -77,7 +78,7 @@ class _Pipeline:
                 self._copy(_VALUES, jnp.int32(block), slots[block])
         start = self.softmax.start(config.matrix_rows, config.columns), slots[-1]
         state, _ = lax.fori_loop(jnp.int32(0), self.part.num_blocks, self._add_block, start)
-        instructions.wait_for_copies(0)
+        ampere.wait_for_copies(0)
         return state
 
     def _add_block(self, block: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
@@ -87,29 +88,29 @@ class _Pipeline:
         next_slots = self._find_slots(block + config.stages)
         later_copies = config.stages - 2 if config.latent else 2 * config.stages - 2
 
-        instructions.wait_for_copies(later_copies)
-        instructions.sync()
+        ampere.wait_for_copies(later_copies)
+        ampere.sync()
         self._copy(_VALUES, block + config.stages - 1, slots)
         keys = self._operand(_KEYS, block)
         queries = Matrix(scratch.queries, jnp.int32(0), keys.width)
-        scores = instructions.multiply_keys(queries, keys, config.splits)
+        scores = ampere.multiply_keys(queries, keys, config.splits)
         if config.splits > 1:
-            instructions.put_scores(scratch.scores, scores, config.splits)
+            ampere.put_scores(scratch.scores, scores, config.splits)
 
         slots, values = next_slots(), keys
         if not config.latent:
-            instructions.wait_for_copies(later_copies)
-            instructions.sync()
+            ampere.wait_for_copies(later_copies)
+            ampere.sync()
             self._copy(_KEYS, block + config.stages, slots)
             values = self._operand(_VALUES, block)
         elif config.splits > 1:
-            instructions.sync()
+            ampere.sync()
         if config.splits > 1:
-            scores = instructions.get_scores(scratch.scores, config.block, config.splits)
+            scores = ampere.get_scores(scratch.scores, config.block, config.splits)
         weights, decay, peak, total = self.softmax.weigh(block, scores, state)
         weighted = state.weighted * ops.spread(decay, config.columns, MATRIX)
         weights = weights.astype(config.dtype)
-        weighted = instructions.add_values(weighted, weights, values, config.splits)
+        weighted = ampere.add_product(weighted, weights, values, config.splits)
         return State(peak, total, weighted), slots
 
     def _find_slots(self, block: Array) -> functools.partial[Array]:
@@ -136,8 +137,8 @@ class _Pipeline:
         source, (kv_head, _) = self.config.sources[which], locate_heads(self.config)
         columns = source.offset + kv_head * source.stride, source.width
         pool = self.inputs.pools[source.pool]
-        instructions.copy_rows(pool, slots, columns, self._stage(which, block))
-        instructions.end_copy_group()
+        ampere.copy_rows(pool, slots, columns, self._stage(which, block))
+        ampere.end_copy_group()
 
     def _operand(self, which: int, block: Array) -> Matrix:
         """A block's keys or values, which have arrived, as the tensor cores can read them."""
@@ -145,6 +146,6 @@ class _Pipeline:
         if not self.config.quantized:
             return loaded
         widened = Matrix(self.scratch.widened, jnp.int32(0), loaded.width)
-        instructions.widen(loaded, widened)
-        instructions.sync()
+        ampere.widen(loaded, widened)
+        ampere.sync()
         return widened

@@ -11,9 +11,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.attention.mosaic.schedule import Part, for_each_part
-from kvjax.pallas.attention.mosaic.softmax import MATRIX, Inputs, Outputs, Softmax, State
+from kvjax.pallas.attention.mosaic.softmax import Inputs, Outputs, Softmax, State
 from kvjax.pallas.attention.sm90 import sync
 from kvjax.pallas.attention.sm90.config import MAX_COLUMNS, ROWS, HopperConfig
+from kvjax.pallas.gpu_ops import MATRIX
 from kvjax.pallas.ragged import AttentionOptions
 
 _WIDE_ACCESS = ops.row_layout(8, 8)

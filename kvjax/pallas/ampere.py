@@ -1,7 +1,8 @@
 """Ampere's asynchronous copies and tensor-core products, as operations on whole matrices.
 
 Pallas has these only in its newest releases, and there chooses others on later cards, so they are
-written in PTX. `splits` consecutive warps have the same rows of a tile: see `PortableConfig`.
+written in PTX. `splits` consecutive warps have the same rows of a tile, and each a
+share of its columns.
 """
 
 import functools
@@ -19,8 +20,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from kvjax.pallas import gpu_ops as ops
-from kvjax.pallas.attention.mosaic.softmax import MATRIX
-from kvjax.pallas.gpu_ops import SCALAR, THREADS, WARPS, Ref, int_type, ptx
+from kvjax.pallas.gpu_ops import MATRIX, SCALAR, THREADS, WARPS, Ref, int_type, ptx
 
 WARP_ROWS = 16
 """Of one product."""
@@ -137,7 +137,7 @@ def widen(source: Matrix, target: Matrix) -> None:
     convert(source.buffer, source.stage, target.buffer, target.stage)
 
 
-def multiply_keys(queries: Matrix, keys: Matrix, splits: int) -> Array:
+def multiply_keys(queries: Matrix, keys: Matrix, splits: int = 1) -> Array:
     """Each warp's rows of the queries times its share of the keys, transposed."""
     shape = queries.buffer.shape[1] * splits, keys.buffer.shape[1] // splits
     result = plgpu.ShapeDtypeStruct(shape, jnp.float32, layout=MATRIX)
@@ -159,8 +159,10 @@ def multiply_keys(queries: Matrix, keys: Matrix, splits: int) -> Array:
     return multiply(queries.buffer, queries.stage, keys.buffer, keys.stage)
 
 
-def add_values(total: Array, weights: Array, values: Matrix, splits: int) -> Array:
-    """`total` plus each warp's rows of `weights` times its share of the values' columns."""
+def add_product(
+    total: Array, weights: Array, values: Matrix, splits: int = 1, *, transposed: bool = False
+) -> Array:
+    """`total` plus each warp's rows of `weights` times its share of `values`, or its transpose."""
     result = plgpu.ShapeDtypeStruct(total.shape, jnp.float32, layout=MATRIX)
     columns, dtype = total.shape[1], weights.dtype
 
@@ -173,7 +175,7 @@ def add_values(total: Array, weights: Array, values: Matrix, splits: int) -> Arr
         def left(slab: int, step: int) -> list[Any]:
             return [mgpu_utils.bitcast(pair, int_type(32)) for pair in pairs[slab, step]]
 
-        right = _right_operands(buffer, stage, splits, depth, columns, transposed=False)
+        right = _right_operands(buffer, stage, splits, depth, columns, transposed=transposed)
         return _multiply(_from_matrix(total), left, right, dtype)
 
     return multiply(total, weights, values.buffer, values.stage)
