@@ -51,6 +51,49 @@ def test_a_hit_is_not_computed_again():
     assert widths == [(1, 23), (1, 3), (1, 2), (3, 1)]
 
 
+@pytest.mark.parametrize("name", ["Llama", "Gemma3Text", "DeepseekV32"])
+def test_a_cold_batch_is_one_pass_and_decoding_takes_no_steps(name):
+    model, shapes, prompts = tiny_model(name), [], [PROMPT[:5], PROMPT, PROMPT[9:]]
+    embedding = model.get_input_embeddings()
+    with make_bridge(model) as bridge:
+        with embedding.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape)):
+            generate(model, [tokens(3, seed=2)], bridge.new_cache(), max_new_tokens=1)
+            logits = generate(model, prompts, cache := bridge.new_cache(), max_new_tokens=3)[1]
+        assert shapes[1:] == [(3, 23), (3, 1), (3, 1)]
+        assert (bridge.manager.stats().num_steps, cache.get_seq_length()) == (2, 25)
+    assert_close(logits, generate(model, prompts, max_new_tokens=3)[1])
+
+
+@pytest.mark.parametrize("name", ["Llama", "Gemma3Text", "Bamba"])
+def test_a_decode_call_that_fails_halfway_can_be_repeated(name, monkeypatch):
+    model, ids = tiny_model(name), padded([PROMPT])["input_ids"]
+
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    with make_bridge(model) as bridge:
+        logits = [forward(model, cache := bridge.new_cache(), input_ids=ids[:, :9])]
+        for index, column in enumerate(ids[:, 9:].split(1, dim=1)):
+            if index % 3 == 2:
+                with monkeypatch.context() as patch:
+                    patch.setattr(type(cache), "check_written", fail)
+                    with pytest.raises(KeyboardInterrupt):
+                        forward(model, cache, input_ids=column + 1)
+            logits.append(forward(model, cache, input_ids=column))
+        bridge.manager.audit()
+    assert_close(torch.cat(logits, dim=1), forward(model, None, input_ids=ids))
+
+
+def test_a_window_pool_too_small_for_all_waiting_columns_takes_them_in_parts():
+    model, many = tiny_model("Gemma3Text"), {"max_new_tokens": 50, "suppress_tokens": [0]}
+    sizes = {"max_total_tokens": 64, "max_running_requests": 1, "max_window_tokens": 20}
+    with make_bridge(model, **sizes) as bridge:
+        ids = generate(model, [PROMPT[:6]], bridge.new_cache(), **many)[0].tolist()
+        logits = generate(model, ids, cache := bridge.new_cache(), max_new_tokens=1)[1]
+        assert cache.num_cached == [52]
+    assert_close(logits, generate(model, ids, max_new_tokens=1)[1])
+
+
 @each_retention
 def test_a_plain_call_gives_every_columns_logits_despite_a_hit(name):
     model, inputs = tiny_model(name), padded([PROMPT, PROMPT[:9]])
@@ -118,7 +161,8 @@ def test_a_bf16_model_over_an_fp8_pool_stays_close(name):
     model = copy.deepcopy(tiny_model(name)).bfloat16()
     expected = generate(model, [PROMPT[:5]], max_new_tokens=1)[1]
     with make_bridge(model, kv_dtype="fp8_e4m3") as bridge:
-        logits = generate(model, [PROMPT[:5]], bridge.new_cache(), max_new_tokens=1)[1]
+        for _ in range(2):
+            logits = generate(model, [PROMPT[:5]], bridge.new_cache(), max_new_tokens=1)[1]
     assert 0 < (logits - expected).norm() / expected.norm() < 0.2
 
 

@@ -68,6 +68,20 @@ def test_a_changed_model_starts_cold_and_then_hits_again(model, change):
         assert [reused(model, bridge), reused(model, bridge)] == [[0], [20]]
 
 
+@pytest.mark.parametrize("change", [name for name in CHANGES if "through .data" not in name])
+def test_a_change_between_two_decoded_tokens_ends_the_sharing(model, change, caplog):
+    ids = padded([PROMPT])["input_ids"]
+    with make_bridge(model) as bridge:
+        given = {bridge.keyword: bridge.new_cache()}
+        for index, chunk in enumerate(ids.split([20, 1, 1, 1], dim=1)):
+            if index == 3:
+                assert not caplog.text
+                CHANGES[change](model)
+            with torch.no_grad():
+                model(chunk, **given)
+        assert "the model has changed" in caplog.text
+
+
 def test_weights_that_were_made_in_inference_mode_are_followed_too():
     with torch.inference_mode():
         model = copy.deepcopy(tiny_model("Llama"))
@@ -291,6 +305,18 @@ def test_each_row_runs_under_its_own_adapter(adapted, num_beams):
 
         assert run("first", "__base__", "second") == [0, 0, 0]
         assert run("second", "first", "__base__") == [12, 20, 12]
+
+
+@torch.no_grad()
+def test_an_adapter_that_is_scaled_between_two_decoded_tokens_ends_the_sharing(adapted, caplog):
+    with make_bridge(adapted) as bridge:
+        given = {bridge.keyword: bridge.new_cache()}
+        for chunk in padded([PROMPT])["input_ids"].split([21, 1, 1], dim=1):
+            assert not caplog.text
+            if given[bridge.keyword].get_seq_length() == 22:
+                attention(adapted.get_base_model()).v_proj.set_scale("first", 0.5)
+            adapted(input_ids=chunk, **given)
+        assert "the model has changed" in caplog.text
 
 
 def test_prompt_tuning_is_refused_at_create(model):

@@ -147,6 +147,23 @@ def test_a_dropped_bridge_frees_its_pool_with_its_last_cache(has_tiers, tmp_path
     assert [set(vars(module)) for module in model.modules()] == before
 
 
+def test_a_dropped_cache_keeps_only_the_columns_that_the_pool_lacks():
+    model = tiny_model("Llama")
+    with make_bridge(model) as bridge:
+        generate(model, [PROMPT], cache := bridge.new_cache(), max_new_tokens=3)
+        keys = cache.rows.working[0, "k"]
+        del cache
+        assert (left := keys.view(23, 25)).untyped_storage().nbytes() == left.nbytes
+
+
+def test_a_cache_goes_on_outside_inference_mode():
+    model = tiny_model("Bamba")
+    with make_bridge(model) as bridge:
+        with torch.inference_mode():
+            ids = generate(model, [PROMPT], cache := bridge.new_cache(), max_new_tokens=3)[0]
+        assert_right(model, ids[0].tolist(), cache)
+
+
 def test_a_model_that_holds_its_own_bridge_is_freed():
     model = copy.deepcopy(tiny_model("Llama"))
     model.bridge = make_bridge(model)

@@ -1,6 +1,5 @@
 """Logits through kvjax's pools against those through transformers' own cache."""
 
-import contextlib
 import functools
 
 import pytest
@@ -9,6 +8,7 @@ import torch
 pytest.importorskip("transformers")
 
 from kvjax.torch_compat import TorchPages, page_major_buffers
+from kvjax.torch_compat.hf import rows, working
 from tests.support.torch_caches import DEVICE, random
 from tests.support.torch_models import (
     CONFIGS,
@@ -54,12 +54,6 @@ def corrupt(buffer):
     buffer.add_(random(*buffer.shape))
 
 
-@contextlib.contextmanager
-def corrupting_after_each_call(model, buffer):
-    with model.register_forward_hook(lambda *_: corrupt(buffer)):
-        yield
-
-
 def evict_everything(name, bridge):
     """Push all prefixes off the device, then wipe it, so that only the host can supply them."""
     model = tiny_model(name)
@@ -76,10 +70,6 @@ def test_cold(name):
             buffer.fill_(torch.nan)
         assert bridge.keyword == cache_keyword(tiny_model(name))
         assert error(name, bridge, PROMPT, num_cached=0) < TOLERANCE
-        for buffer in buffers(bridge):
-            bridge.manager.invalidate()
-            with corrupting_after_each_call(tiny_model(name), buffer):
-                assert error(name, bridge, PROMPT, num_cached=0) > DAMAGE
 
 
 @every_model
@@ -93,6 +83,19 @@ def test_after_a_prefix_hit(name):
             else:
                 corrupt(buffer)
                 assert error(name, bridge, FOLLOW_UP, REUSED) > DAMAGE
+
+
+@every_model
+def test_decoded_tokens_reach_the_pool(name, monkeypatch):
+    monkeypatch.setattr(working, "_SPARE_COLUMNS", 3)
+    monkeypatch.setattr(rows, "_MAX_WAITING", 9)
+    model, prompts, many = tiny_model(name), [PROMPT, PROMPT[5:14]], {"max_new_tokens": 15}
+    with make_bridge(model) as bridge:
+        ids, logits = generate(model, prompts, bridge.new_cache(), suppress_tokens=[0], **many)
+        expected = generate(model, prompts, suppress_tokens=[0], **many)[1]
+        assert (logits - expected).abs().max() < TOLERANCE
+        assert error(name, bridge, ids[0].tolist(), num_cached=36) < TOLERANCE
+        assert error(name, bridge, ids[1, 14:].tolist(), num_cached=20) < TOLERANCE
 
 
 @every_model
@@ -159,10 +162,6 @@ def test_whisper_cold():
     expected = transcribe(audio)
     with make_bridge(tiny_model("Whisper")) as bridge:
         assert (transcribe(audio, bridge.new_cache()) - expected).abs().max() < TOLERANCE
-        for buffer in buffers(bridge):
-            bridge.manager.invalidate()
-            with corrupting_after_each_call(tiny_model("Whisper"), buffer):
-                assert (transcribe(audio, bridge.new_cache()) - expected).abs().max() > DAMAGE
 
 
 def test_whisper_reuses_the_encoder_part_whole_or_not_at_all():

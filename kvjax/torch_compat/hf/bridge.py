@@ -17,11 +17,13 @@ from kvjax.pools.device import plan as make_plan
 from kvjax.prefix.identity import Label, namespace
 from kvjax.tiers import Storage, Tiers
 from kvjax.torch_compat.device_pages import TorchPages
+from kvjax.torch_compat.hf.backing import Backing
 from kvjax.torch_compat.hf.caches import PagedCache
 from kvjax.torch_compat.hf.fingerprint import Snapshot, config_fields
+from kvjax.torch_compat.hf.installing import Installation
 from kvjax.torch_compat.hf.passes import Passes
 from kvjax.torch_compat.hf.probe import Abilities, probe
-from kvjax.torch_compat.hf.rows import Backing, Rows
+from kvjax.torch_compat.hf.rows import Rows
 from kvjax.torch_compat.hf.runner import Runner
 from kvjax.torch_compat.hf.sharing import ModelIdentity, check_fits
 from kvjax.torch_compat.views import TorchKVCache
@@ -43,9 +45,10 @@ _first_digests: weakref.WeakKeyDictionary[CacheManager, str] = weakref.WeakKeyDi
 class TransformersBridge:
     """Gives a transformers model prefix reuse across calls, and the lower tiers.
 
-    Pass `new_cache()` to each `generate`. Until the bridge is closed or dropped, it wraps the
-    model's `forward`, to see the token ids of calls that have such a cache and to cut off those
-    that are cached. Such calls run one at a time, from any thread. Other calls are left alone.
+    Call `install()`, or pass `new_cache()` to each `generate`. Until the bridge is closed or
+    dropped, it wraps the model's `forward`, to see the token ids of calls that have such a cache
+    and to cut off those that are cached. Such calls run one at a time, from any thread. Other calls
+    are left alone.
 
     Args:
         model: A transformers model, or a wrapper around one, such as PEFT's.
@@ -71,6 +74,7 @@ class TransformersBridge:
         backing.sync()
         self._runner = Runner(passes, identity, abilities, backing, planned)
         self._owns_tiers = False
+        self._installation: Installation | None = None
 
     @classmethod
     def create(
@@ -147,11 +151,25 @@ class TransformersBridge:
         namespace(salt, adapter, None)
         return self._runner.cache_for(Rows(self._runner.backing, salt, adapter))
 
+    def install(self, *, salt: Label = None) -> Self:
+        """Give a `new_cache(salt=salt)` to each `generate` that has no cache, as in a pipeline.
+
+        It lasts until `close()`, or until another bridge is installed on the model. A call that
+        the bridge would refuse, or might not have room for, keeps transformers' own cache.
+        """
+        namespace(salt, None, None)
+        with self._runner.backing.lock:
+            self._runner.check_open()
+            self._installation = Installation(self._runner, salt)
+        return self
+
     def close(self) -> None:
         """Restore the model, release every cache's rows, and finish writing to the lower tiers."""
         with self._runner.backing.lock:
             if self._runner.is_closed:
                 return
+            if self._installation is not None:
+                self._installation.close()
             self._runner.close()
             if self.tiers is not None:
                 self.tiers.flush(self.views)

@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache, EncoderDecoderCache
 from kvjax.errors import InvalidArgumentError, UnsupportedError
 from kvjax.torch_compat.hf.grid import Grid
 from kvjax.torch_compat.hf.layers import AttentionLayer, CrossLayer, HybridLayer, StateLayer
-from kvjax.torch_compat.hf.rows import Rows
+from kvjax.torch_compat.hf.rows import Pass, Rows
 
 
 class Owner(Protocol):
@@ -40,6 +40,11 @@ class PagedCache(Cache):
             for layer, routes in enumerate(rows.backing.views.plan.routes)
         ]
         Cache.__init__(self, layers=layers)
+        self._state_layers = [layer for layer in layers if isinstance(layer, StateLayer)]
+        self.look: Any = None
+        """What the owner saw of the model at the last call."""
+        self.fallback: Cache | None = None
+        """transformers' cache, if this one took its place unasked. It serves a refused prompt."""
 
     @property
     def num_cached(self) -> list[int]:
@@ -68,7 +73,9 @@ class PagedCache(Cache):
         if count > 0:
             raise InvalidArgumentError(f"crop takes minus the columns to remove, not {count}.")
         with self.rows.backing.lock:
-            self.rows.keep_columns(max(self.rows.width + count, 0))
+            if count:
+                self.rows.flush(self.store_states)
+                self.rows.keep_columns(max(self.rows.width + count, 0))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -78,6 +85,7 @@ class PagedCache(Cache):
         chosen = given.nonzero()[:, 0] if given.dtype == torch.bool else given
         with self.rows.backing.lock:
             if self.rows.seqs:
+                self.rows.flush(self.store_states)
                 self.rows.select(chosen.tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
@@ -86,6 +94,7 @@ class PagedCache(Cache):
     def reset(self) -> None:
         with self.rows.backing.lock:
             self.rows.release()
+            self.unload()
 
     def __enter__(self) -> Self:
         return self
@@ -99,6 +108,7 @@ class PagedCache(Cache):
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         """A cache that goes on from here by itself. The two share the pages that they have."""
         with self.rows.backing.lock:
+            self.rows.flush(self.store_states)
             return self.owner.cache_for(self.rows.fork())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -109,15 +119,22 @@ class PagedCache(Cache):
 
     def load(self, grid: Grid) -> None:
         """Hand the layers what the pool has for a pass that is about to run."""
-        for layer in self.layers:
-            if isinstance(layer, StateLayer):
-                layer.load(grid, self.owner.model.dtype, self.owner.model.device)
+        for layer in self._state_layers:
+            layer.load(grid, self.owner.model.dtype, self.owner.model.device)
 
-    def store(self, grid: Grid) -> None:
-        """Put into the pool what the layers kept to themselves during the pass."""
-        for layer in self.layers:
-            if isinstance(layer, StateLayer):
-                layer.store(grid)
+    def unload(self) -> None:
+        self.look = None
+        for layer in self._state_layers:
+            layer.unload()
+
+    def check_written(self, ended: Pass) -> None:
+        for layer in self._state_layers:
+            layer.check_updated(ended.unwritten)
+        ended.check_written()
+
+    def store_states(self, grid: Grid) -> None:
+        for layer in self._state_layers:
+            layer.store(grid)
 
 
 class PagedEncoderDecoderCache(PagedCache, EncoderDecoderCache):
@@ -125,10 +142,17 @@ class PagedEncoderDecoderCache(PagedCache, EncoderDecoderCache):
 
     def __init__(self, rows: Rows, owner: Owner, unsliding: set[int]) -> None:
         PagedCache.__init__(self, rows, owner, unsliding)
-        cross: list[Any] = [CrossLayer(rows, i, owner.model) for i in range(len(self.layers))]
-        EncoderDecoderCache.__init__(self, Cache(layers=self.layers), Cache(layers=cross))
+        self._cross: list[Any] = [CrossLayer(rows, i, owner.model) for i in range(len(self.layers))]
+        EncoderDecoderCache.__init__(self, Cache(layers=self.layers), Cache(layers=self._cross))
+
+    def unload(self) -> None:
+        super().unload()
+        for layer in self._cross:
+            layer.unload()
 
     def load(self, grid: Grid) -> None:
         super().load(grid)
+        for layer in self._cross:
+            layer.unload()
         is_stored = not grid.step.inputs.unpack().encoder_writes.any()
         self.is_updated = dict.fromkeys(range(len(self.layers)), is_stored)

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import Cache
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
+from kvjax.planning.plans import Plan
 from kvjax.prefix.identity import EncoderInput, Label, content_digest
 from kvjax.torch_compat.array_ops import to_bytes
 
@@ -37,6 +38,8 @@ class Call:
     """For each row, what computes its KV: the weights, their settings and the row's adapter."""
     is_private: bool = False
     """Whether the KV depends on more than that and the tokens, so that no other call may use it."""
+    has_hooks: bool = False
+    """Whether hooks are watching, any of which might yet make the call private."""
 
     def unsplit(self) -> "Call":
         """The same call, run in one pass over all its columns."""
@@ -48,6 +51,10 @@ class Call:
     @property
     def lens(self) -> np.ndarray:
         return self.width - self.pads
+
+    def ends_a_page(self, plan: Plan) -> bool:
+        """Whether some row's last token is the last of a page."""
+        return not (self.lens % plan.page_size).all()
 
     def new_tokens(self, row: int) -> np.ndarray:
         return self.ids[row, -min(self.ids.shape[1], int(self.lens[row])) :]

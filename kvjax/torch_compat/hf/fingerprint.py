@@ -30,25 +30,32 @@ class Snapshot:
         self.modules = dict(model.named_modules())
         self.settings: list[Any] = []
         """Each module's class and plain attributes, such as an adapter's scale."""
+        self.attributes: list[Any] = []
+        """The values that those were copied from."""
         self.tensors: dict[str, Tensor] = {}
         for path, module in self.modules.items():
             if _follows_length(module):
                 continue
             attributes = _attributes(module)
+            self.attributes += attributes.values()
             self.settings.append((path, type(module).__qualname__, plain(attributes)))
             for name, tensor in {**module._parameters, **module._buffers, **attributes}.items():
                 if isinstance(tensor, Tensor):
                     self.tensors.update(_plain_tensors(f"{path}.{name}", tensor))
+        self._samples = collections.defaultdict(list)
+        for tensor in self.tensors.values():
+            if not tensor.is_meta:
+                flat = _in_memory_order(tensor)
+                self._samples[tensor.device, tensor.dtype].append(flat[:: len(flat) // 7 + 1])
+
+    def samples(self) -> list[bytes]:
+        """A few values of each tensor, as they are now."""
+        return [_to_host(torch.cat(group)) for group in self._samples.values()]
 
     def stamp(self) -> list[Any]:
         """A cheap value that changes with all but a write to a part of a tensor through `.data`."""
-        stamp, samples = [self.settings], collections.defaultdict(list)
-        for tensor in self.tensors.values():
-            stamp.append([tensor.data_ptr(), tensor.dtype, version(tensor)])
-            if not tensor.is_meta:
-                flat = _in_memory_order(tensor)
-                samples[tensor.device, tensor.dtype].append(flat[:: len(flat) // 7 + 1])
-        return [*stamp, *(_to_host(torch.cat(group)) for group in samples.values())]
+        places = [(t.data_ptr(), t.dtype, version(t)) for t in self.tensors.values()]
+        return [self.settings, places, self.samples()]
 
     def digest(self) -> str:
         """Reads all the weights. Equal models have equal digests, in any process."""

@@ -1,4 +1,4 @@
-"""One forward pass: transformers' dense `[rows, columns]` over a step's paged sequences."""
+"""transformers' dense `[rows, columns]` over a step's paged sequences."""
 
 import numpy as np
 import torch
@@ -36,47 +36,28 @@ class Grid:
         self.batch = views.begin(step)
         counts = np.diff(step.query_start_loc)
         self.is_fresh = bool((step.seq_lens == counts).all())
-        self.unwritten = {
-            (layer, role)
-            for layer, routes in enumerate(views.plan.routes)
-            for role, route in routes.items()
-            if route.owner and role != "cross_attention"
-        }
-        """What the model has yet to store. Nothing is committed unless it stores it all."""
         self._starts = step.seq_lens - counts
-        self._pads = past + num_new - self.batch.seq_lens
+        self.pads = past + num_new - step.seq_lens
         real = np.arange(num_new) >= num_new - counts[:, None]
         self._real = None if real.all() else self._upload(np.flatnonzero(real))
-        self._places: dict[tuple[int, int, bool], tuple[Tensor, Tensor]] = {}
+        self._places: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
 
-    def write(self, layer: int, *, compact: bool = False, **values: Tensor) -> None:
-        """Store `[rows, new columns, ...]`. If `compact`, each row's padding comes last."""
-        check_no_gradient(*values.values())
-        real = self._real
-        if compact and real is not None:
-            counts = np.diff(self.step.query_start_loc)
-            real = self._upload(np.flatnonzero(np.arange(self.num_new) < counts[:, None]))
-        flat = {name: x.flatten(0, 1).to(self.views.device) for name, x in values.items()}
-        tokens = {name: x if real is None else x[real] for name, x in flat.items()}
+    def write(self, layer: int, name: str, states: Tensor) -> None:
+        """Store the new columns, `[rows, ..., columns, width]`."""
+        flat = states.transpose(1, -2).flatten(0, 1).to(self.views.device)
+        tokens = {name: flat if self._real is None else flat[self._real]}
         slots = self.batch.slot_mapping[self._name(layer, False)]
         self.views.write(layer, slots, cross=False, role=None, **tokens)
 
-    def read(
-        self, layer: int, name: str, like: Tensor | None, *, first: int = 0, compact: bool = False
-    ) -> Tensor:
-        """`[rows, columns, ...]` from column `first` on; zeros where none is held.
-
-        In memory, heads come before columns, as in transformers' own cache.
-        """
-        key = group_of(self.views.plan, layer), first, compact
+    def read(self, layer: int, name: str, first: int) -> Tensor:
+        """The past columns from `first` on, `[rows, ..., columns, width]`; 0 where none is held."""
+        key = group_of(self.views.plan, layer), first
         if key not in self._places:
             self._places[key] = self._locate(*key)
         slots, absent = self._places[key]
         rows = self.views.read(layer, slots, name)
-        rows = rows if like is None else rows.to(like)
-        result = rows.new_empty(rows.transpose(1, -2).shape).transpose(1, -2)
-        absent = absent.view(*absent.shape, *[1] * (rows.ndim - 2)).to(rows.device)
-        return torch.where(absent, rows.new_zeros(()), rows, out=result)
+        absent = absent.view(*absent.shape, *[1] * (rows.ndim - 2))
+        return rows.masked_fill(absent, 0).transpose(1, -2)
 
     def write_cross(self, layer: int, **values: Tensor) -> None:
         """Store `[rows, encoder tokens, H, D]` for the rows that do not have theirs yet."""
@@ -93,21 +74,12 @@ class Grid:
         index = torch.arange(length, device=table.device).expand(len(table), -1)
         return self.views.read(layer, self._slots(table, index), name, cross=True)
 
-    def check_written(self) -> None:
-        if self.unwritten:
-            layer, role = min(self.unwritten)
-            raise UnsupportedError(
-                f"The plan keeps {role} for layer {layer}, and the model stored none. Plan from "
-                "this model's config, and call it with use_cache=True."
-            )
-
-    def _locate(self, group: int, first: int, compact: bool) -> tuple[Tensor, Tensor]:
+    def _locate(self, group: int, first: int) -> tuple[Tensor, Tensor]:
         chosen, table = self.views.plan.groups[group], self.batch.block_table
-        columns = torch.arange(first, self.past + self.num_new, device=self.views.device)
-        index = columns - self._pads[:, None] * (not compact)
-        held_from = self._upload(chosen.retention.first_needed(self._starts))
-        absent = (index < held_from[:, None]) | (index >= self.batch.seq_lens[:, None])
-        return self._slots(table[chosen.name], index.masked_fill(absent, 0)), absent
+        index = np.arange(first, self.past) - self.pads[:, None]
+        absent = index < chosen.retention.first_needed(self._starts)[:, None]
+        slots = self._slots(table[chosen.name], self._upload(np.where(absent, 0, index)))
+        return slots, self._upload(absent)
 
     def _slots(self, table: Tensor, index: Tensor) -> Tensor:
         size = self.views.plan.page_size

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
@@ -52,23 +53,22 @@ class AttentionLayer(CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        grid, layer, latents = self._rows.running(), self._layer, self.latents
-        grid.unwritten.discard((layer, "attention"))
+        self._rows.running().unwritten.discard((self._layer, "attention"))
         if self._heads is None or not self._heads.is_latent:
-            grid.write(layer, k=key_states.transpose(1, 2), v=value_states.transpose(1, 2))
-            k = grid.read(layer, "k", key_states, first=self._first_column)
-            v = grid.read(layer, "v", value_states, first=self._first_column)
-            return k.transpose(1, 2), v.transpose(1, 2)
-        if latents is None:
-            return self._update_latents(grid, key_states, value_states, self._heads.value_dim)
+            return self._append("k", key_states), self._append("v", value_states)
+        if (latents := self.latents) is None:
+            return self._update_latents(key_states, value_states, self._heads.value_dim)
         # Some releases cache what they have expanded. The pool keeps what it was expanded from.
         self.latents = None
-        return latents[2](*self._update_latents(grid, *latents[:2], self._heads.value_dim))
+        return latents[2](*self._update_latents(*latents[:2], self._heads.value_dim))
 
     def update_indexer(self, keys: Tensor, compact: bool = False) -> Tensor:
-        grid = self._rows.running()
-        grid.write(self._layer, index=keys, compact=compact)
-        return grid.read(self._layer, "index", keys, first=self._first_column, compact=compact)
+        """If `compact`, each row's padding comes last, in `keys` and in the result."""
+        running = self._rows.running()
+        if not compact or not running.pads.any():
+            return self._append("index", keys)
+        new_pads = (running.pads - running.past).clip(0)
+        return _shifted(self._append("index", _shifted(keys, -new_pads)), running.pads)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self._rows.past - self._first_column + query_length, self._first_column
@@ -87,21 +87,35 @@ class AttentionLayer(CacheLayerMixin):
     def _copy(self, name: str) -> Tensor | None:
         if self._heads is None or self._heads.is_latent or self._retention.is_local:
             return None
-        if (grid := self._rows.grid) is None:
-            return self._rows.read_between_calls(self._layer, name)
-        held = grid.read(self._layer, name, None).transpose(1, 2)
-        return held[:, :, : grid.past] if (self._layer, "attention") in grid.unwritten else held
+        rows, running = self._rows, self._rows.current
+        end = rows.past
+        if running is not None and (self._layer, "attention") not in running.unwritten:
+            end += running.num_new
+        if (columns := rows.working.get((self._layer, name))) is not None:
+            return columns.view(0, end).clone()
+        if running is None or running.grid is None:
+            return rows.read_between_calls(self._layer, name)
+        return running.grid.read(self._layer, name, 0)
 
-    def _update_latents(
-        self, grid: Grid, latent: Tensor, rope: Tensor, rank: int
-    ) -> tuple[Tensor, Tensor]:
-        grid.write(self._layer, kv=torch.cat([latent, rope], -1).transpose(1, 2))
-        rows = grid.read(self._layer, "kv", latent, first=self._first_column).transpose(1, 2)
+    def _append(self, name: str, states: Tensor) -> Tensor:
+        check_no_gradient(states)
+        return self._rows.append(self._layer, name, states, self._first_column)
+
+    def _update_latents(self, latent: Tensor, rope: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+        rows = self._append("kv", torch.cat([latent, rope], -1))
         return rows[..., :rank], rows[..., rank:]
 
 
+def _shifted(keys: Tensor, by: np.ndarray) -> Tensor:
+    """`[rows, columns, width]` with each row moved `by[row]` columns to the left, among zeros."""
+    count = keys.shape[1]
+    index = torch.from_numpy(np.arange(count) + by[:, None]).to(keys.device)[..., None]
+    moved = keys.take_along_dim(index.clamp(0, count - 1), dim=1)
+    return moved.masked_fill((index < 0) | (index >= count), 0)
+
+
 class StateLayer(LinearAttentionLayer):
-    """transformers' own layer, filled from the pool before each pass and stored after it.
+    """transformers' own layer, filled from the pool before a step and stored at its end.
 
     Its convolution windows have one column more than the pool's, which no output depends on.
     """
@@ -143,33 +157,35 @@ class StateLayer(LinearAttentionLayer):
             self.is_recurrent_states_initialized[0] = True
         self.has_previous_state = dict.fromkeys(self.has_previous_state, True)
 
+    def check_updated(self, unwritten: set[tuple[int, str]]) -> None:
+        """Strike the layer off after a pass, if the model has left all its states here."""
+        states: list[Any] = [self.conv_states[0]] * bool(self._state.conv)
+        states += [self.recurrent_states[0]] * (self._state.temporal is not None)
+        if all(state is not None for state in states):
+            check_no_gradient(*states)
+            unwritten.discard((self._layer, "state"))
+
     def store(self, grid: Grid) -> None:
         slots = grid.batch.state_slots[self._group]
-        for name, state in self._results().items():
+        for name, state in self.states().items():
             pages = grid.views.pages(self._layer, name)
-            if state is None:
-                return
             if state.shape[1:] != pages.shape[1:]:
                 raise UnsupportedError(
                     f"Layer {self._layer} keeps a {name} state of {list(state.shape[1:])}, and the "
                     f"plan has {list(pages.shape[1:])}. Plan from this model's config."
                 )
-            check_no_gradient(state)
             pages[slots] = state.to(pages)
-        grid.unwritten.discard((self._layer, "state"))
-        self.unload()
 
     def get_seq_length(self) -> int:
         return self._rows.past
 
-    def _results(self) -> dict[str, Tensor | None]:
-        results: dict[str, Tensor | None] = dict.fromkeys(self._state.tensors)
+    def states(self) -> dict[str, Tensor]:
+        results: dict[str, Tensor] = {}
         if self._state.conv and (window := self.conv_states[0]) is not None:
             parts = window[..., 1:].mT.chunk(3, -1) if self._is_delta else [window[..., 1:]]
             results |= {f"conv{index}": part for index, part in enumerate(parts)}
-        if self._state.temporal is not None:
-            state = self.recurrent_states[0]
-            results["temporal"] = state.mT if state is not None and self._is_transposed else state
+        if self._state.temporal is not None and (state := self.recurrent_states[0]) is not None:
+            results["temporal"] = state.mT if self._is_transposed else state
         return results
 
 
@@ -188,6 +204,10 @@ class CrossLayer(CacheLayerMixin):
 
     def __init__(self, rows: Rows, layer: int, model: Any) -> None:
         self._rows, self._layer, self._model, self.is_initialized = rows, layer, model, True
+        self._held: dict[str, Tensor] = {}
+
+    def unload(self) -> None:
+        self._held = {}
 
     @property
     def keys(self) -> Tensor:  # type: ignore[override]
@@ -203,7 +223,9 @@ class CrossLayer(CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        grid = self._rows.running()
+        grid = self._rows.running().grid
+        assert grid is not None
+        self.unload()
         grid.write_cross(self._layer, k=key_states.transpose(1, 2), v=value_states.transpose(1, 2))
         return self.keys, self.values
 
@@ -217,7 +239,10 @@ class CrossLayer(CacheLayerMixin):
         return -1
 
     def _read(self, name: str) -> Any:
-        if self._rows.grid is None:
+        if (running := self._rows.current) is None:
             return self._rows.read_between_calls(self._layer, name, cross=True)
-        held = self._rows.grid.read_cross(self._layer, name)
-        return held.to(self._model.device, self._model.dtype).transpose(1, 2)
+        if name not in self._held:
+            assert running.grid is not None
+            held = running.grid.read_cross(self._layer, name).transpose(1, 2)
+            self._held[name] = held.to(self._model.device, self._model.dtype).contiguous()
+        return self._held[name]

@@ -12,11 +12,11 @@ import torch
 class Override:
     """Stands in for `module.<name>`, and calls `handler(module, original, args, kwargs)`.
 
-    The handler has no state, so an override keeps no bridge alive, and several can share one.
+    Several bridges can share one whose handler has no state, and it keeps none of them alive.
     """
 
     def __init__(self, module: torch.nn.Module, name: str, handler: Callable[..., Any]) -> None:
-        self._module, self._name, self._handler = module, name, handler
+        self._module, self._name, self.handler = module, name, handler
         self._users: set[object] = set()
         self._was_set = name in vars(module)
         self.original = getattr(module, name)
@@ -32,6 +32,7 @@ class Override:
         override, user = vars(module).get(name), object()
         if not isinstance(override, cls):
             override = cls(module, name, handler)
+        override.handler = handler
         override._users.add(user)
         setattr(module, name, override)
         ref = weakref.ref(override)  # A finalizer must not keep the module alive.
@@ -43,7 +44,7 @@ class Override:
         return undo
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._handler(self._module, self.original, args, kwargs)
+        return self.handler(self._module, self.original, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A deep copy or a pickle of the module gets the method that was there before."""

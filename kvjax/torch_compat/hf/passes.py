@@ -14,9 +14,8 @@ from transformers import DynamicCache
 
 from kvjax.torch_compat.hf import calls
 from kvjax.torch_compat.hf.caches import Owner, PagedCache, PagedEncoderDecoderCache
-from kvjax.torch_compat.hf.grid import Grid
 from kvjax.torch_compat.hf.overrides import Override
-from kvjax.torch_compat.hf.rows import Rows
+from kvjax.torch_compat.hf.rows import Pass, Rows
 
 _running: contextvars.ContextVar[PagedCache | None] = contextvars.ContextVar("cache", default=None)
 
@@ -56,23 +55,25 @@ class Passes:
         *,
         add_positions: bool,
         for_row: Callable[[int], contextlib.AbstractContextManager] = contextlib.nullcontext,
-    ) -> tuple[Any, Grid]:
-        """Returns the output and the last pass. A call that raises leaves the cache as it was.
+    ) -> Any:
+        """Returns the model's output. A call that raises leaves the cache as it was.
 
         Args:
             add_positions: Whether to give the last pass `position_ids` if the call has none.
             for_row: Surrounds each pass in which one row runs alone.
         """
-        rows, device = cache.rows, kwargs["input_ids"].device
+        rows, device, width = cache.rows, kwargs["input_ids"].device, cache.rows.width
 
-        def run_pass(grid: Grid, inputs: dict[str, Any]) -> Any:
-            cache.load(grid)
+        def run_pass(begun: Pass, inputs: dict[str, Any]) -> Any:
+            if begun.grid is not None:
+                cache.load(begun.grid)
             output = forward(**{**inputs, "use_cache": True})
-            cache.store(grid)
-            rows.commit()
+            cache.check_written(begun)
             return output
 
-        def run_alone(row: int, grid: Grid) -> None:
+        def run_alone(row: int, begun: Pass) -> None:
+            grid = begun.grid
+            assert grid is not None
             inputs = {self.keyword: cache, **calls.encoder_inputs(kwargs, row)}
             inputs["input_ids"] = grid.batch.token_ids[None].to(device)
             if "position_ids" in self.parameters:
@@ -80,20 +81,22 @@ class Passes:
             if "logits_to_keep" in self.parameters:
                 inputs["logits_to_keep"] = 1
             with torch.no_grad(), for_row(row):
-                run_pass(grid, inputs)
+                run_pass(begun, inputs)
+            rows.commit(cache.store_states)
 
         token = _running.set(cache)
         try:
-            grid = rows.start(call, lambda row: calls.encoder_identity(kwargs, row), run_alone)
+            encoder = functools.partial(calls.encoder_identity, kwargs)
+            begun = rows.start(call, encoder, run_alone, cache.store_states)
             add_positions &= "position_ids" in self.parameters
-            output = run_pass(grid, calls.last_columns(kwargs, call, grid.num_new, add_positions))
-            rows.width, rows.pads = call.width, call.pads
+            output = run_pass(begun, calls.last_columns(kwargs, call, begun.num_new, add_positions))
+            rows.finish(call, cache.store_states)
         except BaseException:
-            rows.roll_back()
+            rows.roll_back(width)
             raise
         finally:
             _running.reset(token)
-        return output, grid
+        return output
 
 
 def _forward(module: Any, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:

@@ -18,10 +18,11 @@ from kvjax.manager import CacheManager
 from kvjax.planning import ModelSpec
 from kvjax.pools.device import plan as make_plan
 from kvjax.torch_compat.hf import calls
+from kvjax.torch_compat.hf.backing import Backing
 from kvjax.torch_compat.hf.caches import PagedCache
-from kvjax.torch_compat.hf.grid import Grid
+from kvjax.torch_compat.hf.layers import StateLayer
 from kvjax.torch_compat.hf.passes import Passes
-from kvjax.torch_compat.hf.rows import Backing, Rows
+from kvjax.torch_compat.hf.rows import Rows
 from kvjax.torch_compat.views import TorchKVCache
 
 _log = logging.getLogger("kvjax.torch")
@@ -167,8 +168,9 @@ class _Trial:
         call = dataclasses.replace(call.unsplit(), identities=(None, None))
         if self._is_split:
             call = dataclasses.replace(call, num_wanted=_COMPARED, max_columns=_COMPARED)
-        output, grid = self._passes.run(cache, forward, kwargs, call, add_positions=False)
-        self._stored = list(_first_stored(grid))
+        cache.rows.drop_working_copy()  # What the pool holds must be enough to go on from.
+        output = self._passes.run(cache, forward, kwargs, call, add_positions=False)
+        self._stored = list(_first_stored(cache))
         return output
 
     def _inputs(self, padding: int, start: int, end: int) -> dict[str, Any]:
@@ -187,21 +189,20 @@ class _Trial:
         return {**inputs, **self._encoded, "use_cache": True, "return_dict": True}
 
 
-def _first_stored(grid: Grid) -> Iterator[Tensor]:
+def _first_stored(cache: PagedCache) -> Iterator[Tensor]:
     """The last token's keys in the first attention layer, and the first recurrent layer's state.
 
     A state that was lost, or a position that is off, may hardly move the outputs but shows here.
     """
-    plan = grid.views.plan
+    rows, plan = cache.rows, cache.rows.backing.plan
     for layer, routes in enumerate(plan.routes):
-        if route := routes.get("attention"):
-            yield grid.read(layer, plan.pools[route.pool].heads.key_field, None)[:, -1]
+        if (route := routes.get("attention")) and route.owner:
+            keys = rows.working[layer, plan.pools[route.pool].heads.key_field]
+            yield keys.view(rows.width - 1, rows.width)
             break
-    for layer, routes in enumerate(plan.routes):
-        if route := routes.get("state"):
-            slots = grid.batch.state_slots[plan.groups[route.group].name]
-            for buffer in plan.pools[route.pool].buffers:
-                yield grid.views.pages(layer, buffer.name)[slots]
+    for each in cache.layers:
+        if isinstance(each, StateLayer):
+            yield from each.states().values()
             break
 
 

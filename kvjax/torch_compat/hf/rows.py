@@ -3,58 +3,64 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 import secrets
-import threading
-import time
 from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvjax.errors import InvalidArgumentError, SequenceError, TooManySequencesError
-from kvjax.manager import CacheManager, Sequence
+from kvjax.errors import (
+    InvalidArgumentError,
+    KVJaxError,
+    OutOfPagesError,
+    SequenceError,
+    TooManySequencesError,
+    UnsupportedError,
+)
+from kvjax.manager import Sequence
 from kvjax.prefix.identity import Content, EncoderInput, Label
-from kvjax.tiers import Tiers
+from kvjax.torch_compat.hf.backing import Backing
 from kvjax.torch_compat.hf.calls import Call
 from kvjax.torch_compat.hf.grid import Grid, group_of
-from kvjax.torch_compat.views import TorchKVCache
+from kvjax.torch_compat.hf.working import Columns
 
-_POLL_SECONDS = 0.001
+_MAX_WAITING = 64
+"""The most decoded columns that go to the pool in one step."""
+
+StoreStates = Callable[[Grid], None]
+"""Writes the recurrent states, which a cache's layers hold, to a step's slots."""
 
 
-class Backing:
-    """The cache, its manager and its tiers, for one thread at a time."""
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """A forward pass over `num_new` columns that follow `past` others."""
 
-    def __init__(self, views: TorchKVCache, manager: CacheManager, tiers: Tiers | None) -> None:
-        self.views, self.manager, self.tiers = views, manager, tiers
-        self.lock = threading.RLock()
+    past: int
+    num_new: int
+    pads: np.ndarray
+    """`[rows]`: the padding columns, counted from the grid's start."""
+    grid: Grid | None
+    """Its step. A pass that needs nothing from the pool, and whose KV can wait, has none."""
+    unwritten: set[tuple[int, str]]
+    """The layers and roles that the model has yet to store. Unless it does, nothing is kept."""
 
-    def sync(self, wait: bool = False) -> None:
-        if self.tiers is not None:
-            self.tiers.sync(self.views, wait=wait)
-
-    def store(self, seqs: list[Sequence]) -> None:
-        """Write out all finished pages, since there may never be another call to do it."""
-        if self.tiers is None:
-            return
-        # The manager caches decoded pages only when a sequence ends, so a fork ends in its place.
-        # Recurrent layers keep to their own checkpoints: a state for each page would be too much.
-        for seq in () if self.has_state else seqs:
-            with contextlib.suppress(TooManySequencesError):
-                self.manager.release(*self.manager.fork(seq))
-        self.sync()
-        while (stats := self.manager.stats().tiers) and stats.pending_pages:
-            time.sleep(_POLL_SECONDS)
-            self.sync()
-
-    @property
-    def has_state(self) -> bool:
-        return any(group.retention.is_state for group in self.manager.plan.groups)
+    def check_written(self) -> None:
+        if self.unwritten:
+            layer, role = min(self.unwritten)
+            raise UnsupportedError(
+                f"The plan keeps {role} for layer {layer}, and the model stored none. Plan from "
+                "this model's config, and call it with use_cache=True."
+            )
 
 
 class Rows:
-    """A sequence for each row of the batch. Padding is stored nowhere."""
+    """A sequence for each row of the batch, and a working copy of their KV.
+
+    Decoded columns *wait* in the working copy, and go to the manager and the pool several at a
+    time. The pool holds no padding.
+    """
 
     def __init__(self, backing: Backing, salt: Label = None, adapter: Label = None) -> None:
         self.backing, self.salt, self.adapter = backing, salt, adapter
@@ -66,34 +72,64 @@ class Rows:
         self.num_cached: list[int] = []
         self.identities: tuple[Label, ...] = ()
         """Those of the call that admitted the rows."""
-        self.grid: Grid | None = None
-        """The forward pass that is running."""
+        self.current: Pass | None = None
+        self.working: dict[tuple[int, str], Columns] = {}
+        """By layer and field. Whatever is missing is read from the pool."""
+        self._waiting: dict[int, np.ndarray] = {}
+        """By column, the ids `[rows]` of the last ones, which the manager does not know yet."""
+        self._conditions: object = None
+        """The weights and modes under which the working copy was made."""
+        self._is_loaded = False
+        """Whether the layers hold all that the next pass needs."""
         self._is_admitted_private = False
         self._marked_at: int | None = None
         """The column from which a mark keeps each row's KV from everyone else."""
 
     @property
     def past(self) -> int:
-        return self.width if self.grid is None else self.grid.past
+        return self.width if self.current is None else self.current.past
 
-    def running(self) -> Grid:
-        if self.grid is None:
+    def running(self) -> Pass:
+        if self.current is None:
             raise SequenceError(
                 "This cache works only inside a call of the model that its TransformersBridge was "
                 "made for, while the bridge is open. A copy of the model needs its own bridge."
             )
-        return self.grid
+        return self.current
+
+    def append(self, layer: int, name: str, states: Tensor, first: int) -> Tensor:
+        """Take the pass's `[rows, ..., new columns, width]`, and view all from column `first`."""
+        running, columns = self.running(), self.working.get((layer, name))
+        past, end = running.past, running.past + running.num_new
+        if states.shape[-2] != running.num_new:
+            raise UnsupportedError(
+                f"Layer {layer} caches {states.shape[-2]} columns for {running.num_new} tokens."
+            )
+        if columns is None or not columns.serves(past):
+            assert running.grid is not None
+            held = running.grid.read(layer, name, first) if first < past else states[..., :0, :]
+            columns = self.working[layer, name] = Columns(held.to(states), first, running.num_new)
+        columns.put(states, past, min(first, past - len(self._waiting)))
+        return columns.view(first, end)
 
     def start(
         self,
         call: Call,
         encoder: Callable[[int], EncoderInput | None],
-        run_alone: Callable[[int, Grid], None],
-    ) -> Grid:
+        run_alone: Callable[[int, Pass], None],
+        store_states: StoreStates,
+    ) -> Pass:
         """Take in a call's tokens, and begin its last columns.
 
         Rows that are further behind catch up first, each through `run_alone`.
         """
+        conditions = call.identities, torch.is_inference_mode_enabled()
+        if conditions == self._conditions and self._can_wait(call):
+            self.current = Pass(self.width, 1, call.pads, None, set(self.backing.written_roles))
+            return self.current
+        self.flush(store_states)
+        if conditions != self._conditions:
+            self.working, self._conditions = {}, conditions
         manager, twins = self.backing.manager, {}
         if self.seqs:
             self._extend(call)
@@ -104,24 +140,66 @@ class Rows:
         for row, seq in zip(distinct, self.seqs, strict=True):
             while (behind := seq.num_tokens - num_columns - seq.num_computed) > 0:
                 count = manager.chunk_len(seq, min(behind, manager.plan.max_step_tokens))
+                self.working = {}
                 run_alone(row, self._begin([seq], [count], seq.num_computed, count))
+                self.working = {}
         if twins:
             self.select([distinct.index(twins.get(row, row)) for row in range(len(call.ids))])
         counts = [seq.num_tokens - seq.num_computed for seq in self.seqs]
         return self._begin(self.seqs, counts, call.width - num_columns, num_columns)
 
-    def commit(self) -> None:
-        grid = self.running()
-        grid.check_written()
+    def commit(self, store_states: StoreStates | None) -> None:
+        """End a pass that has a step: copy its columns from the working copy to the pool."""
+        grid = self.running().grid
+        assert grid is not None
+        for (layer, name), columns in self.working.items():
+            grid.write(layer, name, columns.view(grid.past, grid.past + grid.num_new))
+        if store_states is not None:
+            store_states(grid)
         self.backing.manager.commit(grid.step)
-        self.grid = None
+        self.current = None
 
-    def roll_back(self) -> None:
-        """Forget the tokens of a call that did not finish."""
-        if self.grid is not None:
-            self.backing.manager.cancel(self.grid.step)
-            self.grid = None
-        self.keep_columns(self.width)
+    def finish(self, call: Call, store_states: StoreStates) -> None:
+        """End a call's last pass."""
+        backing = self.backing
+        if self.running().grid is not None:
+            self.commit(store_states)
+        else:
+            self.current = None
+            self._waiting[self.width] = call.ids[:, 0].copy()
+        self.width, self.pads, self._is_loaded = call.width, call.pads, True
+        # A state can be kept only from a step that ends with a page, and storage is owed each page.
+        is_due = (backing.has_state or backing.has_storage) and call.ends_a_page(backing.plan)
+        if is_due or len(self._waiting) >= self._max_waiting:
+            self.flush(store_states)
+
+    def flush(self, store_states: StoreStates | None) -> None:
+        """Store the waiting columns. If that fails, the next call computes them again."""
+        count = left = len(self._waiting)
+        try:
+            self._hand_over()
+            while left:
+                count = min(count, left)
+                try:
+                    self._begin(self.seqs, [count] * len(self.seqs), self.width - left, count)
+                except OutOfPagesError:
+                    if count == 1 or self.backing.has_state:
+                        raise
+                    count //= 2  # A window gives pages back after each step.
+                else:
+                    self.commit(store_states)
+                    left -= count
+        except BaseException:
+            self.drop_working_copy()
+            raise
+
+    def roll_back(self, width: int) -> None:
+        """Forget the tokens of a call that began at this width and did not finish."""
+        if self.current is not None and self.current.grid is None and not self.backing.has_state:
+            self.current = None
+            return
+        self.drop_working_copy()
+        self.keep_columns(width)
 
     def keep_columns(self, width: int) -> None:
         """Where a window or state for that length is gone, the next call computes it again."""
@@ -134,7 +212,7 @@ class Rows:
                 self.backing.manager.truncate(seq, length)
         if self._marked_at is not None and self._marked_at >= width:
             self._marked_at = None
-        self.width = width
+        self.width, self._is_loaded = width, False
         return None
 
     def select(self, chosen: list[int]) -> None:
@@ -150,7 +228,10 @@ class Rows:
             row: [*(manager.fork(self.seqs[row], count - 1) if count > 1 else ()), self.seqs[row]]
             for row, count in counts.items()
         }
-        self.seqs = [copies[row].pop() for row in chosen]
+        self.seqs, self._is_loaded = [copies[row].pop() for row in chosen], False
+        index = torch.tensor(chosen, device=self.backing.views.device)
+        for columns in self.working.values():
+            columns.select(index)
         self.num_cached = [self.num_cached[row] for row in chosen]
         self.identities = tuple(self.identities[row] for row in chosen)
         self.pads = None if self.pads is None else self.pads[chosen]
@@ -161,12 +242,14 @@ class Rows:
         """Rows that share these rows' pages, and go on apart from them."""
         self._check_room(len(self.seqs))
         self._marked_at = None
+        self._is_loaded = False
         other = copy.copy(self)
+        other.working, other._waiting = {}, {}
         other.seqs = [self.backing.manager.fork(seq)[0] for seq in self.seqs]
         return other
 
     def read_between_calls(self, layer: int, name: str, cross: bool = False) -> Tensor | None:
-        """A copy `[rows, heads, columns, width]` of a full-attention or encoder layer."""
+        """The pool's `[rows, heads, columns, width]` of a full-attention or encoder layer."""
         views, manager = self.backing.views, self.backing.manager
         if self.pads is None:
             return None
@@ -181,13 +264,52 @@ class Rows:
             rows.append(torch.nn.functional.pad(held.transpose(0, 1), (0, 0, *padding)))
         return torch.stack(rows)
 
+    def drop_working_copy(self) -> None:
+        """Also gives up the pass that is running. Columns that were waiting will run again."""
+        if self.current is not None and self.current.grid is not None:
+            self.backing.manager.cancel(self.current.grid.step)
+        self.current, self.working, self._is_loaded = None, {}, False
+        self._hand_over()
+
+    def shrink(self) -> None:
+        """Free all of the working copy that `release` does not need. A finalizer may call it."""
+        with self.backing.if_free() as is_free:
+            if is_free and (self.backing.has_state or not self._waiting):
+                self.working = {}
+            elif is_free:
+                for columns in self.working.values():
+                    columns.keep_only(self.width - len(self._waiting), self.width)
+
     def release(self) -> None:
-        if self.grid is not None:
-            self.backing.manager.cancel(self.grid.step)
+        # With recurrent state, what waits is less than a page, which could not be cached anyway.
+        if not (self.backing.has_state or self.backing.is_running):
+            with contextlib.suppress(KVJaxError):  # The pool may be full, or lent out.
+                self.flush(None)
+        self._waiting = {}
+        self.drop_working_copy()
         for seq in self.seqs:
             self.backing.manager.release(seq)
-        self.seqs, self.pads, self.width, self.grid = [], None, 0, None
-        self._marked_at = None
+        self.seqs, self.pads, self.width, self._marked_at = [], None, 0, None
+
+    @property
+    def _max_waiting(self) -> int:
+        return min(_MAX_WAITING, self.backing.plan.max_step_tokens // len(self.seqs))
+
+    def _can_wait(self, call: Call) -> bool:
+        if not self._is_loaded or call.ids.shape[1] > 1:
+            return False
+        # A pass that fails ruins the states of the waiting columns, which must then run again.
+        if self.backing.has_state and (call.is_private or call.has_hooks):
+            return False
+        needs_mark = call.is_private and self._marked_at is None
+        return not needs_mark and call.lens.max() <= self.backing.plan.context_len
+
+    def _hand_over(self) -> None:
+        """Give the manager the ids of the waiting columns. It may be repeated after Ctrl-C."""
+        for column, ids in self._waiting.items():
+            if self.pads is not None and self.pads[0] + self.seqs[0].num_tokens == column:
+                self.backing.manager.append(self.seqs, ids)
+        self._waiting = {}
 
     def _admit(self, call: Call, encoder: Callable[[int], EncoderInput | None]) -> dict[int, int]:
         """Admit each distinct row. Returns, for the others, the first row that is the same."""
@@ -248,20 +370,25 @@ class Rows:
 
     def _num_columns(self, call: Call, has_twins: bool) -> int:
         """How many columns the batch runs together."""
-        plan = self.backing.manager.plan
-        limits = [call.max_columns or call.ids.shape[1], plan.max_step_tokens // len(call.ids)]
-        limits += [seq.num_tokens - seq.num_computed for seq in self.seqs]
+        plan, width = self.backing.plan, call.max_columns or call.ids.shape[1]
+        counts = [seq.num_tokens - seq.num_computed for seq in self.seqs]
+        limits = [width, max(counts)]
+        # Rows that start from nothing can be padded. Others would have to run cached tokens again.
+        limits += [n for n, seq in zip(counts, self.seqs, strict=True) if seq.num_computed]
+        if sum(counts) > plan.max_step_tokens:
+            limits.append(plan.max_step_tokens // len(call.ids))
         if self.backing.has_state:
             # A state can be reused only if a step ends on a page boundary.
             limits += [(seq.num_tokens - 1) % plan.page_size + 1 for seq in self.seqs]
         return call.num_wanted if has_twins else max(call.num_wanted, min(limits))
 
-    def _begin(self, seqs: list[Sequence], counts: list[int], past: int, num_new: int) -> Grid:
+    def _begin(self, seqs: list[Sequence], counts: list[int], past: int, num_new: int) -> Pass:
         self.backing.sync()
         step = self.backing.manager.prepare(seqs, counts)
         try:
-            self.grid = Grid(self.backing.views, step, past, num_new)
+            grid = Grid(self.backing.views, step, past, num_new)
         except BaseException:
             self.backing.manager.cancel(step)
             raise
-        return self.grid
+        self.current = Pass(past, num_new, grid.pads, grid, set(self.backing.written_roles))
+        return self.current

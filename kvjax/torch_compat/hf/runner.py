@@ -1,24 +1,46 @@
 """What a bridge and its caches share. It lives, with the pool, as long as any of them does."""
 
+import dataclasses
 import functools
 import logging
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from kvjax.errors import ConcurrentUseError, SequenceError, UnsupportedError
+from kvjax.errors import (
+    CapacityError,
+    ConcurrentUseError,
+    InvalidArgumentError,
+    SequenceError,
+    UnsupportedError,
+)
 from kvjax.torch_compat.hf import calls, sharing
+from kvjax.torch_compat.hf.backing import Backing
 from kvjax.torch_compat.hf.caches import PagedCache
+from kvjax.torch_compat.hf.fingerprint import Snapshot
 from kvjax.torch_compat.hf.hooks import HookActedError, Hooks
 from kvjax.torch_compat.hf.passes import Passes
 from kvjax.torch_compat.hf.probe import Abilities
-from kvjax.torch_compat.hf.rows import Backing, Rows
+from kvjax.torch_compat.hf.rows import Rows
+from kvjax.torch_compat.hf.watch import Watch
 
 _log = logging.getLogger("kvjax.torch")
 
+_REFUSALS = (CapacityError, ConcurrentUseError, InvalidArgumentError, UnsupportedError)
+_MAX_REPORTS = 32
 _HOOK_ACTS = "a hook changes a module's input or output"
+
+
+class _Look(NamedTuple):
+    """What was seen of the model at a call. It serves later ones while `watch` finds no change."""
+
+    digest: str
+    device: torch.device
+    snapshot: Snapshot
+    hooks: Hooks
+    watch: Watch
 
 
 class Runner:
@@ -38,10 +60,10 @@ class Runner:
         planned: str | None,
     ) -> None:
         self.model, self.module, self.passes = passes.model, passes.module, passes
-        self.backing, self._identity, self._abilities = backing, identity, abilities
+        self.backing, self._identity, self.abilities = backing, identity, abilities
         self._planned, self._dtype = planned, self.model.dtype
         self._batches: dict[weakref.ref[PagedCache], Rows] = {}
-        self._is_running = self.is_closed = False
+        self.is_closed = False
         self._idle_hooks: set[Any] = set()
         """The code of hooks that have left a whole prompt alone."""
         self._acting_hooks: set[Any] = set()
@@ -50,36 +72,50 @@ class Runner:
 
     def cache_for(self, rows: Rows) -> PagedCache:
         with self.backing.lock:
-            self._check_open()
+            self.check_open()
             cache = self.passes.new_cache(rows, self)
-            self._batches[weakref.ref(cache)] = rows
+            self._batches[weakref.ref(cache, lambda _: rows.shrink())] = rows
             return cache
 
     @torch.compiler.disable
     def run(self, cache: PagedCache, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        fallback, cache.fallback = cache.fallback, None
+        try:
+            return self._run_in_turn(cache, forward, kwargs)
+        except _REFUSALS as error:
+            if fallback is None:
+                raise
+            self.report(f"it was refused: {str(error).rstrip('.')}")
+        # `generate` goes on with whichever cache the output holds.
+        return forward(**{**kwargs, self.passes.keyword: fallback})
+
+    def report(self, reason: str) -> None:
+        if reason not in self._reported and len(self._reported) < _MAX_REPORTS:
+            self._reported.add(reason)
+            _log.warning("A call reuses no KV and leaves none for others, because %s.", reason)
+
+    def _run_in_turn(
+        self, cache: PagedCache, forward: Callable[..., Any], kwargs: dict[str, Any]
+    ) -> Any:
         with self.backing.lock:
-            self._check_open()
-            if self._is_running:
+            self.check_open()
+            if self.backing.is_running:
                 raise ConcurrentUseError(
                     "A call with one of this bridge's caches was made from inside another. Make "
                     "the inner one without such a cache."
                 )
             self.release_dropped()
-            self._is_running = True
+            self.backing.is_running = True
             try:
                 return self._run(cache, forward, kwargs)
             finally:
-                self._is_running = False
+                self.backing.is_running = False
 
     def release_dropped(self) -> None:
         """Not from a finalizer, which could run in the middle of a call to the manager."""
-        if not self.backing.lock.acquire(blocking=False):
-            return  # Another thread is in a call. A reader of statistics need not wait for it.
-        try:
-            for ref in [ref for ref in self._batches if ref() is None]:
+        with self.backing.if_free() as is_free:  # A reader of statistics need not wait for a call.
+            for ref in [ref for ref in self._batches if ref() is None] if is_free else ():
                 self._batches.pop(ref).release()
-        finally:
-            self.backing.lock.release()
 
     def close(self) -> None:
         self.is_closed = True
@@ -87,34 +123,32 @@ class Runner:
         while self._batches:
             self._batches.popitem()[1].release()
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self.is_closed:
             raise SequenceError("This bridge is closed. Make a new one.")
 
     def _run(self, cache: PagedCache, forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        rows, plan = cache.rows, self.backing.manager.plan
+        rows, plan = cache.rows, self.backing.plan
         # With use_cache=False, `generate` passes all the tokens at every step.
         starts_over = kwargs.get("use_cache") is False
         past, pads = (0, None) if starts_over else (rows.width, rows.pads)
         call = calls.read_call(kwargs, self.model.config, past, pads)
         is_prompt = call.ids.shape[1] > 1
-        snapshot = self._identity.update(read_weights=is_prompt or not past)
-        sharing.check_is_inference(snapshot, kwargs)
-        sharing.check_fits(plan, self._identity.spec)
-        sharing.check_dtype(plan, self._dtype, self.model.dtype)
-        if self._abilities.splits:
+        digest, device, snapshot, hooks, _ = self._look(cache, read_weights=is_prompt or not past)
+        sharing.check_wants_no_gradient(snapshot, kwargs)
+        if self.abilities.splits:
             calls.check_positions(kwargs.get("position_ids"), call)
         elif past and is_prompt:
             raise UnsupportedError(
                 f"{type(self.model).__name__} gives other results when a prompt comes in parts. "
                 "Pass the whole conversation to a new_cache()."
             )
-        hooks = Hooks(self.module, snapshot.modules.values())
-        digest = None if self._identity.digest == self._planned else self._identity.digest
-        call = sharing.with_identities(call, digest, self.model.device, hooks.adapter_names)
+        name = None if digest == self._planned else digest
+        call = sharing.with_identities(call, name, device, hooks.adapter_names)
+        call = dataclasses.replace(call, has_hooks=bool(hooks.codes))
         if starts_over:
             rows.release()
-        obstacle = sharing.obstacle(self._abilities, self._identity.spec, call, kwargs)
+        obstacle = sharing.obstacle(self.abilities, self._identity.spec, call, kwargs)
         if hooks.has_unobservable:
             obstacle = "a global hook or a module's replaced method may change the KV"
         elif hooks.codes & self._acting_hooks:
@@ -126,27 +160,38 @@ class Runner:
             cache,
             forward,
             kwargs,
-            add_positions=sharing.adds_positions(self._abilities, call),
+            add_positions=sharing.adds_positions(self.abilities, call),
             for_row=hooks.for_row,
         )
         if obstacle is None:
             try:
                 with hooks.watching():
                     # A new hook may act only on tokens that a hit would skip, so it sees them all.
-                    output, _ = run(call if hooks.codes <= self._idle_hooks else call.unsplit())
+                    output = run(call if hooks.codes <= self._idle_hooks else call.unsplit())
             except HookActedError as error:
                 self._acting_hooks |= error.codes
                 obstacle = _HOOK_ACTS
             else:
                 if is_prompt and not past:
                     self._idle_hooks |= hooks.codes
-                if is_prompt or not (call.lens % plan.page_size).all():
+                if is_prompt or (self.backing.has_storage and call.ends_a_page(plan)):
                     self._store(rows, past)
                 return output
-        if obstacle not in self._reported:
-            self._reported.add(obstacle)
-            _log.warning("A call reuses no KV and leaves none for others, because %s.", obstacle)
-        return run(call.private())[0]
+        self.report(obstacle)
+        return run(call.private())
+
+    def _look(self, cache: PagedCache, read_weights: bool) -> _Look:
+        look = None if read_weights else cache.look
+        if look is None or look.digest != self._identity.digest or not look.watch.is_unchanged():
+            snapshot, plan = self._identity.update(read_weights), self.backing.plan
+            sharing.check_is_evaluating(snapshot)
+            sharing.check_fits(plan, self._identity.spec)
+            sharing.check_dtype(plan, self._dtype, self.model.dtype)
+            hooks = Hooks(self.module, snapshot.modules.values())
+            watch = Watch(snapshot, self.model.config)
+            look = _Look(self._identity.digest, self.model.device, snapshot, hooks, watch)
+        cache.look = look
+        return look
 
     def _store(self, rows: Rows, past: int) -> None:
         try:

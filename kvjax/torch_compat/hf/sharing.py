@@ -55,13 +55,17 @@ def check_dtype(plan: Plan, was: torch.dtype, dtype: torch.dtype) -> None:
         )
 
 
-def check_is_inference(snapshot: Snapshot, kwargs: dict[str, Any]) -> None:
+def check_is_evaluating(snapshot: Snapshot) -> None:
     root, *others = snapshot.modules.values()
     # PEFT leaves the modules that it adds in training mode, which matters only with dropout.
     if root.training or any(module.training and _drops_out(module) for module in others):
         raise UnsupportedError("Cached KV carries no gradient or dropout. Call model.eval().")
-    given = (value for value in kwargs.values() if isinstance(value, torch.Tensor))
-    check_no_gradient(*snapshot.tensors.values(), *given)
+
+
+def check_wants_no_gradient(snapshot: Snapshot, kwargs: dict[str, Any]) -> None:
+    if torch.is_grad_enabled():
+        given = (value for value in kwargs.values() if isinstance(value, torch.Tensor))
+        check_no_gradient(*snapshot.tensors.values(), *given)
 
 
 def adds_positions(abilities: Abilities, call: Call) -> bool:
