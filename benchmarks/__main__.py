@@ -8,7 +8,18 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-SUITES = ("gpu", "tpu", "engine", "tiers", "lease", "host", "host_kinds", "formats")
+SUITES = (
+    "gpu",
+    "tpu",
+    "engine",
+    "tiers",
+    "lease",
+    "bridge",
+    "torch_attend",
+    "host",
+    "host_kinds",
+    "formats",
+)
 
 
 def run_suite(name: str) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """kvjax's attention kernels on torch's tensors."""
 
 import functools
+import weakref
 from typing import Any
 
 import jax
@@ -14,12 +15,16 @@ from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
 from kvjax.pools import attention, records
 from kvjax.pools.begin import describe_step
-from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_type
 from kvjax.torch_compat.batch import TorchBatch
-from kvjax.torch_compat.dlpack import from_torch, to_torch
+from kvjax.torch_compat.dlpack import argument_from_torch, results_to_torch
 from kvjax.torch_compat.ownership import cache_structure
 from kvjax.torch_compat.views import TorchKVCache
+
+_uploaded: weakref.WeakKeyDictionary[TorchBatch, tuple[StepInputs, jax.Array]] = (
+    weakref.WeakKeyDictionary()
+)
+"""Each step's inputs and record on the device, for all its layers."""
 
 
 def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **options: Any) -> Any:
@@ -27,6 +32,7 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
 
     Write the step's own tokens first. The options are those of `kvjax.attend`, with tensors for
     its arrays. Each bucket and set of options compiles once for all the layers that are alike.
+    On a GPU it takes its place in torch's current stream, and the host does not wait for it.
 
     Raises:
         OutOfStepError: `batch` is not that of the last step that began on `views`.
@@ -41,32 +47,49 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
                 f"{name} must be a tensor with a row for each of the step's {len(batch.positions)} "
                 f"tokens, not {getattr(rows, 'shape', type(rows).__name__)}."
             )
-        dtype = rows.dtype if rows.is_floating_point() else torch.int32
-        whole = torch.full((room, *rows.shape[1:]), fill, dtype=dtype, device=views.device)
-        whole[: len(rows)] = rows
-        return from_torch(whole)
+        if len(rows) < room:
+            rows = torch.nn.functional.pad(
+                rows, (0, 0) * (rows.ndim - 1) + (0, room - len(rows)), value=fill
+            )
+        return shared(rows)
+
+    def shared(tensor: Tensor) -> jax.Array:
+        return argument_from_torch(tensor.to(views.device))
 
     selected = jax.tree.map(lambda ids: padded("selected", ids, -1), options.pop("selected", None))
-    arrays = {k: from_torch(v, copy=True) for k, v in options.items() if isinstance(v, Tensor)}
+    arrays = {k: shared(v) for k, v in options.items() if isinstance(v, Tensor)}
     static = [
         (k, tuple(v) if type(v) is list else v) for k, v in options.items() if k not in arrays
     ]
     # Taking the queries makes JAX wait for torch's stream, and so for the writes to the pools.
     arrays |= {"q": padded("q", q, 0), "selected": selected}
     leaves = views.memory.arrays()
-    record = records.to_device(views.record, record_size(plan.platform), leaves[0].device)
-    cache = jax.tree.unflatten(cache_structure(plan), [*leaves, record])
+    device = leaves[0].device
+    if batch not in _uploaded:
+        record = records.to_device(views.record, record_size(plan.platform), device)
+        _uploaded[batch] = jax.device_put(batch.inputs, device), record
+    inputs, record = _uploaded[batch]
     if (example := _example(plan, layer)) is None:
         static.append(("layer", layer))
     else:
-        arrays["layer"], static = layer, [*static, ("group", example)]  # type: ignore[assignment]
-    result = _attend(cache, batch.inputs, arrays, tuple(static))
-    return jax.tree.map(lambda array: to_torch(array)[: len(q)], result)
+        arrays["layer"], static = _on_device(layer, device), [*static, ("group", example)]
+    results, shape = jax.tree.flatten(
+        _attend([*leaves, record], inputs, arrays, plan, tuple(static))
+    )
+    return jax.tree.unflatten(shape, results_to_torch(results, len(q)))
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _attend(cache: KVCache, inputs: StepInputs, arrays: dict[str, Any], static: Any) -> Any:
-    batch = describe_step(cache.plan, cache.tables, cache.record, inputs.unpack(), inputs.bucket)
+@functools.cache
+def _on_device(number: int, device: jax.Device) -> jax.Array:
+    return jax.device_put(number, device)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _attend(
+    leaves: list[jax.Array], inputs: StepInputs, arrays: dict[str, Any], plan: Plan, static: Any
+) -> Any:
+    cache = jax.tree.unflatten(cache_structure(plan), leaves)
+    batch = describe_step(plan, cache.tables, cache.record, inputs.unpack(), inputs.bucket)
     return attention.attend(cache=cache, batch=batch, **arrays, **dict(static))
 
 

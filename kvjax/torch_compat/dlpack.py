@@ -1,5 +1,7 @@
 """Single arrays across the border between JAX and torch."""
 
+import collections
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -18,6 +20,10 @@ _shared: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakValueDictio
     weakref.WeakKeyDictionary()
 )
 """For torch memory that JAX sees too, the arrays over it, by id."""
+
+_being_copied: collections.deque[tuple[torch.cuda.Event, list[jax.Array]]] = collections.deque()
+"""JAX's allocator must not reuse these arrays before torch's stream has passed the event."""
+_being_copied_lock = threading.Lock()
 
 
 def to_torch(
@@ -69,8 +75,7 @@ def from_torch(tensor: torch.Tensor, *, copy: bool = False) -> jax.Array:
     if tensor.dtype == torch.float4_e2m1fn_x2:
         tensor = tensor.view(torch.uint8)
     if copy:
-        narrowed = torch_dtype(jax.dtypes.canonicalize_dtype(numpy_dtype(tensor.dtype)).name)
-        tensor = tensor.to(narrowed, copy=True, memory_format=torch.contiguous_format)
+        tensor = _importable_copy(tensor)
     if jax_device(tensor.device) is None:
         if copy:
             return from_torch(tensor.cpu())
@@ -79,10 +84,32 @@ def from_torch(tensor: torch.Tensor, *, copy: bool = False) -> jax.Array:
         )
     if obstacle := _import_obstacle(tensor):
         raise UnsupportedError(f"JAX cannot share this tensor: {obstacle}. Pass copy=True.")
-    with torch.cuda.device(tensor.device if tensor.is_cuda else -1):
-        array = jax.dlpack.from_dlpack(tensor, copy=False)
+    array = _import(tensor)
     _remember(tensor, array)
     return array
+
+
+def argument_from_torch(tensor: torch.Tensor) -> jax.Array:
+    """An argument for one JAX call whose results go through `results_to_torch`.
+
+    That puts torch's stream after the call, so that unlike `from_torch` this need not wait for
+    the device when the tensor is dropped. It copies a tensor that JAX cannot share.
+    """
+    if _import_obstacle(tensor):
+        tensor = _importable_copy(tensor)
+    return _import(tensor.detach())
+
+
+def results_to_torch(arrays: list[jax.Array], num_rows: int) -> list[torch.Tensor]:
+    """Copies of the arrays' first rows in torch's own memory. The host does not wait for a GPU."""
+    tensors = [torch.from_dlpack(array)[:num_rows].clone() for array in arrays]
+    if tensors[0].is_cuda:
+        copied = torch.cuda.current_stream(tensors[0].device).record_event()
+        with _being_copied_lock:
+            while _being_copied and _being_copied[0][0].query():
+                _being_copied.popleft()
+            _being_copied.append((copied, arrays))
+    return tensors
 
 
 def is_shared(arrays: Iterable[jax.Array]) -> bool:
@@ -127,6 +154,16 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     if array.dtype.isbuiltin == 1:
         return torch.from_numpy(array)
     return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(dtype)
+
+
+def _importable_copy(tensor: torch.Tensor) -> torch.Tensor:
+    narrowed = torch_dtype(jax.dtypes.canonicalize_dtype(numpy_dtype(tensor.dtype)).name)
+    return tensor.to(narrowed, copy=True, memory_format=torch.contiguous_format)
+
+
+def _import(tensor: torch.Tensor) -> jax.Array:
+    with torch.cuda.device(tensor.device if tensor.is_cuda else -1):
+        return jax.dlpack.from_dlpack(tensor, copy=False)
 
 
 def _remember(tensor: torch.Tensor, array: jax.Array) -> None:

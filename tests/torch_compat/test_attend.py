@@ -117,3 +117,20 @@ def test_mistakes_are_named():
 def test_the_example_engine(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/torch_engine.py"), run_name="__main__")
     assert "Reused [20]\nThe tokens are those of dense attention." in capsys.readouterr().out
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a CUDA device")
+def test_it_takes_its_place_in_a_busy_stream_without_waiting():
+    views, _, _, batch = started(small_plan(), 6)
+    q, values = Q[0, 0, :6], views.pages(0, "v")
+    expected = attend(q, views, 0, batch)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(2_000_000_000)
+        outputs = []
+        for _ in range(4):
+            values.mul_(2)
+            outputs.append(attend(q.clone(), views, 0, batch))
+        assert not torch.cuda.current_stream().query()
+    torch.cuda.synchronize()
+    torch.testing.assert_close(outputs, [expected * 2**n for n in range(1, 5)])
