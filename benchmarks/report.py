@@ -8,7 +8,16 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-_PEERS = ("SGLang Triton", "FlashAttention-3", "FlashMLA", "fla-core", "vLLM Triton", "torch")
+_PEERS = (
+    "SGLang Triton",
+    "FlashAttention-3",
+    "FlashMLA",
+    "fla-core",
+    "vLLM Triton",
+    "torch",
+    "its floor",
+    "kvjax, bf16",
+)
 _TITLES = {
     "decode": "Decode",
     "shared": "Shared prefixes,",
@@ -21,6 +30,7 @@ _TITLES = {
     "portable": "Portable kernel,",
     "fallback": "XLA back end, decode",
     "recurrent": "",
+    "sparse": "",
     "write": "KV write",
     "index": "",
 }

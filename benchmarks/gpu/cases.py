@@ -11,6 +11,7 @@ import numpy as np
 
 from benchmarks.gpu.attention import AttentionCase
 from benchmarks.gpu.recurrent import RecurrentCase
+from benchmarks.gpu.sparse import SparseCase
 from benchmarks.gpu.writes import CacheIndicesCase, LastLocCase, WriteCase
 
 _HEADS = ((32, 8, 128), (28, 4, 128), (64, 8, 64), (16, 8, 256))
@@ -74,6 +75,22 @@ def _recurrent_cases() -> list[RecurrentCase]:
     ]
 
 
+def _sparse_cases() -> list[SparseCase]:
+    case, decode, prefill = (
+        functools.partial(SparseCase, "sparse"),
+        (32, 1, 32768),
+        (1, 1024, 32768),
+    )
+    return [
+        case("Sparse MLA decode 32 x 32k, 128 heads, packed fp8", "nsa", *decode, 128, "fp8_e4m3"),
+        case("Sparse MLA prefill 1k over 32k, 128 heads", "nsa", *prefill, 128, "bf16"),
+        case("Selection, decode 32 x 32k", "select", *decode, 0, "fp8_e4m3"),
+        case("Selection, prefill 1k over 32k", "select", *prefill, 0, "fp8_e4m3"),
+        case("DeepSeek-V4 decode 32 x 32k, ratio 4", "v4", 32, 1, 8192, 64, "fp8_e4m3", 512, 32),
+        case("Decode 64 x 4k, fp4 pool", "fp4", 64, 1, 4096, 32, "fp4", page_size=16),
+    ]
+
+
 def _label(heads: tuple[int, int, int]) -> str:
     return "/".join(map(str, heads))
 
@@ -117,6 +134,7 @@ def all_cases() -> list[Any]:
         AttentionCase("options", "32/8/96, prefill 4 x 2,048", prefill, (32, 8, 96)),
         *_portable_cases(),
         *_recurrent_cases(),
+        *_sparse_cases(),
         AttentionCase("fallback", "64 x 4k", typical, backend="xla"),
         WriteCase("write", "8,192 tokens", 8192),
         WriteCase("write", "8,192 tokens to fp8", 8192, fp8=True),

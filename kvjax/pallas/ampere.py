@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +22,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.gpu_ops import MATRIX, SCALAR, THREADS, WARPS, Ref, int_type, ptx
+from kvjax.pallas.padding import round_up
 
 WARP_ROWS = 16
 """Of one product."""
@@ -31,6 +33,8 @@ COPY = ops.row_layout(8, 8)
 _COPY_ROWS = THREADS // 8
 _SHARED = plgpu.RefType()
 _WORDS_WIDENED_TOGETHER = 8
+_ALIGNMENT = 1024
+"""Of each buffer in shared memory."""
 
 _COPY_WORD = """{
     .reg .pred absent, wanted;
@@ -67,8 +71,21 @@ class Matrix(NamedTuple):
     width: int
 
 
-def shared(shape: tuple[int, ...], dtype: Any) -> Any:
-    return plgpu.SMEM(shape, dtype)
+def matrices(stages: int, rows: int, width: int, dtype: Any) -> jax.ShapeDtypeStruct:
+    """With an odd number of 16-byte words in a row, eight rows lie in eight different banks."""
+    word = 16 // np.dtype(dtype).itemsize
+    return jax.ShapeDtypeStruct((stages, rows, (width // word | 1) * word), dtype)
+
+
+def all_shared(shapes: Any) -> Any:
+    """Scratch in shared memory for a tree of shapes."""
+    return jax.tree.map(lambda buffer: plgpu.SMEM(buffer.shape, buffer.dtype), shapes)
+
+
+def shared_bytes(shapes: Any) -> int:
+    """What a thread block takes for them. Mosaic puts one byte of its own before the buffers."""
+    sizes = (1, *(buffer.size * buffer.dtype.itemsize for buffer in jax.tree.leaves(shapes)))
+    return sum(round_up(size, _ALIGNMENT) for size in sizes)
 
 
 def sync() -> None:
@@ -85,12 +102,20 @@ def wait_for_copies(pending: int) -> None:
     ops.emit(f"cp.async.wait_group {pending};")
 
 
+def finish_copies() -> None:
+    """Wait for all threads' copies."""
+    end_copy_group()
+    wait_for_copies(0)
+    sync()
+
+
 def copy_rows(source: Ref, rows: Array, columns: tuple[Array, int], target: Matrix) -> None:
     """Start copying the (first, count) `columns` of `source[rows]`, with `rows` held in `COPY`.
 
-    Rows out of range, and the target's further columns, become zeros.
+    Rows out of range, and the target's further columns, become zeros. The columns are of the
+    target's type, and may run on into the next rows.
     """
-    (first_column, width), size = columns, source.dtype.itemsize
+    (first_column, width), size = columns, target.buffer.dtype.itemsize
     num_rows, stride = ops.as_matrix(source.shape)
     real_words, words = width * size // 16, target.width * size // 16
 
@@ -102,7 +127,7 @@ def copy_rows(source: Ref, rows: Array, columns: tuple[Array, int], target: Matr
         place = _Place(buffer, stage, _thread() // 8, word * 16)
         for number, register in enumerate(rows.registers.flat):
             row = _Int(ops.first_element(register))
-            address = first + row.widen() * (stride * size)
+            address = first + row.widen() * (stride * source.dtype.itemsize)
             for step in range(0, words, 8):
                 is_real = row.below(num_rows) * word.below(real_words - step, limit=8)
                 operands = (address + step * 16, is_real, word.below(words - step, limit=8))

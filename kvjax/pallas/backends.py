@@ -2,7 +2,8 @@
 
 An op is a package with the modules `xla`, `gpu` and `tpu`. Each has a function of the op's name.
 The Pallas modules give it a keyword `interpret`, and also have `unsupported(*same arguments)`,
-which returns the reason or None. They may have `slower_than_xla(*same arguments)`.
+which returns the reason or None; where ops differ in that, each has its own `unsupported_NAME`.
+They may have `slower_than_xla(*same arguments)`.
 
 `gpu` picks the best kernel for the card. The back end "sm80" asks for the one that runs on every
 card, which is the module `sm80`, or `gpu` where an op has no other.
@@ -96,8 +97,10 @@ class Op:
     def _obstacle(self, args: tuple[Any, ...], backend: str, interpret: bool) -> str | None:
         if self._module_name(backend) is None:
             return "it has no kernel for this platform"
-        missing = None if interpret else _missing_hardware(backend)
-        return missing or self._module(backend).unsupported(*args)
+        if not interpret and (missing := _missing_hardware(backend)):
+            return missing
+        module = self._module(backend)
+        return (getattr(module, f"unsupported_{self._name}", None) or module.unsupported)(*args)
 
     def _select(self, args: tuple[Any, ...], backend: str | None, interpret: bool) -> str:
         check_backend(backend)

@@ -48,7 +48,7 @@ def unsupported_types(*arguments: Any) -> str | None:
 def unsupported_pages(pages: KVPages) -> str | None:
     if pages.layout == "packed_latent" and pages.page_size % pages.pack:
         return f"packed MLA in {pages.dtype} needs a page size that is a multiple of {pages.pack}"
-    if pages.buffers[0].dtype != pages.dtype:
+    if type(pages) is KVPages and pages.buffers[0].dtype != pages.dtype:
         return f"the pages hold {pages.dtype} numbers as {pages.buffers[0].dtype}"
     return None
 
@@ -128,11 +128,15 @@ def _whole_buffers(arrays: Any) -> Any:
 
 
 @functools.cache
-def row_layout(lanes: int, elements: int) -> Layout:
-    """A matrix whose rows are each spread over `lanes` threads, `elements` adjacent ones each."""
+def row_layout(lanes: int, elements: int, vector: int | None = None) -> Layout:
+    """A matrix whose rows are each spread over `lanes` threads, `elements` adjacent ones each.
+
+    A thread moves `vector` of them at once; by default, all.
+    """
     rows, width = THREADS // lanes, lanes * elements
-    tiling = plgpu.Tiling(((rows, width), (rows // WARPS, width), (elements,)))
-    layout = mgpu.TiledLayout(tiling, (-5,), (-3, -2), -1, _check_canonical=False).canonicalize()
+    tiles = (rows, width), (rows // WARPS, width), (elements,), (vector or elements,)
+    layout = mgpu.TiledLayout(plgpu.Tiling(tiles), (-6,), (-4, -3), -1, _check_canonical=False)
+    layout = layout.canonicalize()
     return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
@@ -174,13 +178,14 @@ def gather(
     start: Any = 0,
     width: int | None = None,
     dtype: Any = None,
+    alignment: int = 16,
 ) -> Array:
     """`ref[rows, start : start + width]`, or `ref[rows, start]` without a width.
 
     `ref` is in global memory: a column, or rows along its last axis. Several that are alike count
     as one, row after row. With a `dtype`, their bytes are taken as that. `start` is a scalar or one
     per row. Rows out of range, negative ones included, give zeros and cost no memory traffic.
-    Zeros also pad the width to what `layout` needs.
+    Zeros also pad the width to what `layout` needs. No load takes more than `alignment` bytes.
     """
     refs = list(ref) if isinstance(ref, Sequence) else [ref]
     dtype = jnp.dtype(dtype or refs[0].dtype)
@@ -194,12 +199,13 @@ def gather(
 
     @plgpu.inline_mgpu(arg_types=(by_row, by_row, *[INPUT] * len(refs)), return_type=result)
     def read(_: Any, rows: Any, start: Any, *memories: Any) -> Any:
-        addresses = element_addresses(memories, rows, start, shape, layout, width, dtype.itemsize)
+        addresses, guards = locate(memories, rows, start, shape, layout, width, dtype.itemsize)
         element = mgpu_utils.dtype_to_ir_type(dtype)
         vector_type = ir.VectorType.get(addresses.registers.flat[0].type.shape, element)
         registers = np.empty_like(addresses.registers)
         for index, address in np.ndenumerate(addresses.registers):
-            registers[index] = _load(first_element(address), vector_type)
+            place = first_element(address), first_element(guards.registers[index])
+            registers[index] = _load(*place, vector_type, alignment)
         signed = mgpu_utils.is_signed(dtype)
         return mgpu.FragmentedArray(
             _registers=registers, _layout=addresses.layout, _is_signed=signed
@@ -224,9 +230,10 @@ def scatter(
 
     @plgpu.inline_mgpu(arg_types=types)
     def write(_: Any, rows: Any, start: Any, values: Any, *memories: Any) -> None:
-        addresses = element_addresses(memories, rows, start, shape, layout, width, size)
-        for address, value in zip(addresses.registers.flat, values.registers.flat, strict=True):
-            _store(first_element(address), value)
+        addresses, guards = locate(memories, rows, start, shape, layout, width, size)
+        for index, value in np.ndenumerate(values.registers):
+            address, guard = addresses.registers[index], guards.registers[index]
+            _store(first_element(address), first_element(guard), value)
 
     write(rows, rows * 0 + start, values, *refs)
 
@@ -263,7 +270,7 @@ def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
     return (shape[0], 1) if len(shape) == 1 else (math.prod(shape[:-1]), shape[-1])
 
 
-def element_addresses(
+def locate(
     memories: Sequence[Any],
     rows: Any,
     start: Any,
@@ -271,8 +278,9 @@ def element_addresses(
     layout: Layout,
     width: int | None,
     size: int | None = None,
-) -> Any:
-    """Each element's address, in 64 bits as pools outgrow 32. Negative if it has none."""
+) -> tuple[Any, Any]:
+    """Each element's address, in 64 bits as pools outgrow 32, and a guard. Both are negative if it
+    has none. Where it can be, the guard is the same for a whole row, and so is tested once."""
     num_rows, stride = as_matrix(ir.MemRefType(memories[0].type).shape)
     stored_size, i64 = mgpu.bytewidth(_element(memories[0])), int_type(64)
     row_bytes, size = stride * stored_size, size or stored_size
@@ -283,45 +291,53 @@ def element_addresses(
         addresses = ((rows >= 0) & (rows < num_rows)).select(own, addresses)
         rows -= num_rows
     if len(shape) == 1:
-        return addresses
+        return addresses, addresses
     tiled = layout.to_mgpu()
     columns = mgpu.FragmentedArray.broadcasted_iota(i64, shape, 1, tiled, is_signed=True)
-    offsets = columns * size
+    guards = addresses.broadcast_in_dim(shape, (0,), tiled)
     if width is not None and width < shape[1]:
-        offsets = (columns < width).select(offsets, columns * 0 + _NOWHERE)
-    return addresses.broadcast_in_dim(shape, (0,), tiled) + offsets
+        guards = (columns < width).select(guards, columns * 0 + _NOWHERE)
+    return guards + columns * size, guards
 
 
-def _access(vector_type: Any, first: int) -> tuple[int, int, str, str]:
-    """To move a vector: how many operands, of how many bits, and the PTX suffix and registers."""
+def _words(vector_type: Any) -> Any:
+    """The integers in which a vector passes to and from PTX."""
     bits = min(mgpu.bitwidth(vector_type), 32)
-    words = mgpu.bitwidth(vector_type) // bits
-    registers = ", ".join(f"${first + word}" for word in range(words))
-    return words, bits, f".v{words}" * (words > 1) + f".b{bits}", f"{{{registers}}}"
+    return ir.VectorType.get((mgpu.bitwidth(vector_type) // bits,), int_type(bits))
 
 
-def _load(address: Any, vector_type: Any) -> Any:
-    words, bits, suffix, registers = _access(vector_type, 0)
-    zeros, kind = "".join(f"mov.b{bits} ${word}, 0; " for word in range(words)), int_type(bits)
+def _operands(first: int, count: int, bits: int) -> tuple[str, str]:
+    """The PTX suffix and register list for moving these operands."""
+    registers = ", ".join(f"${first + word}" for word in range(count))
+    return f".v{count}" * (count > 1) + f".b{bits}", f"{{{registers}}}"
+
+
+def _load(address: Any, guard: Any, vector_type: Any, alignment: int) -> Any:
+    words = _words(vector_type)
+    (count,), kind = words.shape, words.element_type
+    code = [f"mov.b{kind.width} ${word}, 0;" for word in range(count)]
+    for first in range(0, count, alignment // 4):
+        suffix, registers = _operands(first, min(count, alignment // 4), kind.width)
+        code.append(f"@p ld.global{suffix} {registers}, [${count}+{4 * first}];")
     loaded = ptx(
-        f"{{ .reg .pred p; setp.ge.s64 p, ${words}, 0; {zeros}"
-        f"@p ld.global{suffix} {registers}, [${words}]; }}",
-        f"={_CONSTRAINTS[bits]}," * words + "l",
+        f"{{ .reg .pred p; setp.ge.s64 p, ${count + 1}, 0; {' '.join(code)} }}",
+        f"={_CONSTRAINTS[kind.width]}," * count + "l,l",
         address,
-        result=llvm.StructType.get_literal([kind] * words) if words > 1 else kind,
+        guard,
+        result=llvm.StructType.get_literal([kind] * count) if count > 1 else kind,
     )
-    parts = [llvm.extractvalue(kind, loaded, [i]) for i in range(words)] if words > 1 else [loaded]
-    return vector.bitcast(
-        vector_type, vector.from_elements(ir.VectorType.get((words,), kind), parts)
-    )
+    parts = [llvm.extractvalue(kind, loaded, [i]) for i in range(count)] if count > 1 else [loaded]
+    return vector.bitcast(vector_type, vector.from_elements(words, parts))
 
 
-def _store(address: Any, value: Any) -> None:
-    words, bits, suffix, registers = _access(value.type, 1)
-    packed = mgpu_utils.bitcast(value, ir.VectorType.get((words,), int_type(bits)))
+def _store(address: Any, guard: Any, value: Any) -> None:
+    words = _words(value.type)
+    (count,), bits = words.shape, words.element_type.width
+    (suffix, registers), packed = _operands(2, count, bits), mgpu_utils.bitcast(value, words)
     ptx(
-        f"{{ .reg .pred p; setp.ge.s64 p, $0, 0; @p st.global{suffix} [$0], {registers}; }}",
-        "l" + f",{_CONSTRAINTS[bits]}" * words,
+        f"{{ .reg .pred p; setp.ge.s64 p, $1, 0; @p st.global{suffix} [$0], {registers}; }}",
+        "l,l" + f",{_CONSTRAINTS[bits]}" * count,
         address,
-        *(llvm.extractelement(packed, mgpu.c(word, int_type(32))) for word in range(words)),
+        guard,
+        *(llvm.extractelement(packed, mgpu.c(word, int_type(32))) for word in range(count)),
     )

@@ -92,8 +92,17 @@ class DoubleSparseTokenToKVPool(TokenPool):
         return PoolLayer(self, layer_id).read("label", np.arange(self.size + self.page_size))
 
     def select_tokens(
-        self, q: ArrayLike, layer_id: ArrayLike, batch: RaggedBatch, *, top_k: int, **options: Any
+        self,
+        q: ArrayLike,
+        layer_id: ArrayLike,
+        batch: RaggedBatch,
+        *,
+        top_k: int,
+        ordered: bool = True,
+        **options: Any,
     ) -> Array:
         """For the queries' heavy channels `[T, Hq, C]`, each head's best keys `[T, Hq, top_k]`."""
         queries = check_queries(q, *self.layout.field("label").shape)
-        return PoolLayer(self, layer_id).select(queries, batch, None, TopK(top_k), options)
+        return PoolLayer(self, layer_id).select(
+            queries, batch, None, TopK(top_k, ordered=ordered), options
+        )

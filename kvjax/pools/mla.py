@@ -155,6 +155,7 @@ class NSATokenToKVPool(LatentPool):
         *,
         weights: ArrayLike,
         top_k: int,
+        ordered: bool = True,
         **options: Any,
     ) -> Array:
         """For the indexer's queries `[T, Hi, I]` and `weights [T, Hi]`, the best keys `[T, top_k]`.
@@ -164,7 +165,9 @@ class NSATokenToKVPool(LatentPool):
         queries = check_queries(q, 1, *self.layout.field("index").shape)
         head_weights = as_floats("weights", weights, queries.shape[:2])
         layer = PoolLayer(self, layer_id)
-        return layer.select(queries, batch, head_weights, TopK(top_k), options)[:, 0]
+        return layer.select(queries, batch, head_weights, TopK(top_k, ordered=ordered), options)[
+            :, 0
+        ]
 
     def _index_sections(self) -> tuple[int, ...]:
         """The bytes of an index key's values, and of its scales."""

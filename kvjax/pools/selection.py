@@ -26,6 +26,7 @@ def select_tokens(
     *,
     weights: ArrayLike | None = None,
     top_k: int | None = None,
+    ordered: bool = True,
     role: str = "attention",
     group: str | int | None = None,
 ) -> Array:
@@ -39,13 +40,15 @@ def select_tokens(
 
     Double sparsity: `q [T, Hq, C]` are the queries' heavy channels, a key scores `q . label`, and
     the result is `[T, Hq, top_k]`.
+
+    With `ordered=False` the same keys come in any order, which saves a GPU from sorting them.
     """
     site = find_site(cache, role, layer, batch, group)
     site.check_holds(TOKENS, ENCODER_OUTPUT)
     layout = site.pool.layout
     if isinstance(layout.format, IndexKeys):
-        return _select_for_other_role(site, layout.format, q, weights, top_k)
-    options: dict[str, Any] = visibility(site, True, None)
+        return _select_for_other_role(site, layout.format, q, weights, top_k, ordered)
+    options: dict[str, Any] = visibility(site, True, None) | {"ordered": ordered}
     if "index" in layout.fields:
         options["top_k"] = layout.format.default_top_k if top_k is None else top_k
         queries = as_floats("q", q, (site.num_tokens, None, None))
@@ -70,7 +73,12 @@ def select_tokens(
 
 
 def _select_for_other_role(
-    site: Site, keys: IndexKeys, q: ArrayLike, weights: ArrayLike | None, top_k: int | None
+    site: Site,
+    keys: IndexKeys,
+    q: ArrayLike,
+    weights: ArrayLike | None,
+    top_k: int | None,
+    ordered: bool,
 ) -> Array:
     plan = site.plan
     row_tokens = plan.pools[plan.routes[site.place.layer][keys.selects].pool].tokens_per_row
@@ -87,7 +95,7 @@ def _select_for_other_role(
     def local(site: Site, q: Array, weights: Array | None) -> Array:
         options, wanted = (
             visibility(site, True, None),
-            TopK(count, keys.block_size, keys.local_blocks),
+            TopK(count, keys.block_size, keys.local_blocks, ordered),
         )
         ragged = ragged_batch(site, options["causal"], False)
         best = site.layer.select(q, ragged, weights, wanted, options)

@@ -22,6 +22,7 @@ from kvjax.pallas import (
     write_cache_indices,
     write_kv,
 )
+from kvjax.pallas.ampere import shared_bytes
 from kvjax.pallas.attention.mosaic.schedule import Tile, Worker, schedule
 from kvjax.pallas.attention.sm80 import config as portable
 from kvjax.pallas.attention.sm90.config import choose_config
@@ -124,7 +125,7 @@ def test_the_portable_kernel_takes_every_models_heads_on_every_card(card):
                 q, pages, RaggedBatch(None, None, None, None, longest), AttentionOptions(1.0)
             )
         assert config is not None, (dim, dtype)
-        assert portable.shared_bytes(config) <= card.shared_bytes
+        assert shared_bytes(portable.scratch_shapes(config)) <= card.shared_bytes
 
 
 @pytest.mark.parametrize(

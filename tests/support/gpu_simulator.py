@@ -20,17 +20,18 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from kvjax.pallas import ampere, gpu_ops, ragged, targets
+from kvjax.pallas import ampere, gpu_ops, gpu_rows, ragged, targets
 from kvjax.pallas.attention.mosaic import schedule
 from kvjax.pallas.attention.sm90 import sync as gpu_sync
-from kvjax.pallas.recurrent import instructions, states
+from kvjax.pallas.recurrent import states
 from tests.support.gpu_simulator_ampere import Instructions
 
 _BODIES = [
     "last_loc.gpu",
     "cache_indices.gpu",
     "kv_write.gpu",
-    *(f"attention.mosaic.{name}" for name in ("softmax", "schedule", "merge")),
+    *(f"attention.mosaic.{name}" for name in ("softmax", "schedule", "merge", "codes")),
+    *(f"selection.{name}" for name in ("scores", "best")),
     *(f"attention.{name}" for name in ("sm80.kernel", "sm90.kernel", "sm90.consumer")),
     *(f"recurrent.{name}" for name in ("gpu_states", "conv.gpu")),
     *(f"recurrent.linear.gpu.{name}" for name in ("single", "prepare", "scan")),
@@ -46,7 +47,7 @@ def simulated_gpu(card=SMALL_HOPPER):
     with (
         mock.patch.object(gpu_ops, "launch", _launch),
         mock.patch.object(targets, "card", return_value=card),
-        mock.patch.object(ampere, "shared", jax.ShapeDtypeStruct),
+        mock.patch.object(ampere, "all_shared", lambda shapes: shapes),
         mock.patch.object(gpu_sync, "tiled_buffer", jax.ShapeDtypeStruct),
         mock.patch.object(gpu_sync, "row_buffer", lambda *shape: jax.ShapeDtypeStruct(shape, "f")),
         mock.patch.object(gpu_sync, "barrier_buffer", return_value=None),
@@ -165,21 +166,27 @@ class _Block:
 
 
 def _indices(refs, rows, start, width, dtype):
-    """For each of the arrays: itself as a matrix, which rows are its, and their index in it."""
+    """For each of the arrays: its numbers, which rows are its, and their index among those."""
     for ref in refs if isinstance(refs, list | tuple) else [refs]:
-        matrix = ref.array.reshape(gpu_ops.as_matrix(ref.shape)).view(dtype or ref.dtype)
-        real = (rows >= 0) & (rows < len(matrix))
-        columns = (rows * 0 + start)[real, None] + np.arange(width or 1)
-        assert np.all(columns >= 0)
-        yield matrix, real, (rows[real, None], columns)
-        rows = rows - len(matrix)
+        numbers = ref.array.reshape(-1).view(dtype or ref.dtype)
+        num_rows = gpu_ops.as_matrix(ref.shape)[0]
+        real = (rows >= 0) & (rows < num_rows)
+        firsts, rest = np.divmod(rows[real].astype(int) * len(numbers), num_rows)
+        starts = (rows * 0 + start)[real]
+        assert not rest.any()
+        assert np.all(starts >= 0)
+        yield numbers, real, (firsts + starts)[:, None] + np.arange(width or 1)
+        rows = rows - num_rows
 
 
-def _gather(ref, rows, layout, *, start=0, width=None, dtype=None):
+def _gather(ref, rows, layout, *, start=0, width=None, dtype=None, alignment=16):
     parts = list(_indices(ref, rows, start, width, dtype))
     values = np.zeros((len(rows), width or 1), parts[0][0].dtype)
-    for matrix, real, index in parts:
-        values[real] = matrix[index]
+    for numbers, real, index in parts:
+        values[real] = numbers[index]
+        if layout and width:
+            size = min(layout.to_mgpu().vector_length, alignment // values.itemsize)
+            assert not np.any(index[:, 0] % size), "A load is not aligned."
     if width is None:
         return values[:, 0]
     multiple = layout.to_mgpu().base_tile_shape[1] if layout else 1
@@ -189,8 +196,8 @@ def _gather(ref, rows, layout, *, start=0, width=None, dtype=None):
 def _scatter(ref, rows, values, layout, *, start=0, width=None):
     values = values.reshape(len(rows), -1)[:, :width]
     values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))  # NumPy widens to 64 bits.
-    for matrix, real, index in _indices(ref, rows, start, values.shape[1], values.dtype):
-        matrix[index] = values[real]
+    for numbers, real, index in _indices(ref, rows, start, values.shape[1], values.dtype):
+        numbers[index] = values[real]
 
 
 def _copy_pieces(pool, buffer, barriers, target, rows):
@@ -239,7 +246,12 @@ def _nothing(*args, **kwargs):
 
 
 _JNP = SimpleNamespace(
-    **{**vars(np), "where": _where, "finfo": ml_dtypes.finfo, "bfloat16": ml_dtypes.bfloat16}
+    **{
+        **vars(np),
+        "where": _where,
+        "finfo": ml_dtypes.finfo,
+        **{name: getattr(ml_dtypes, name) for name in ("bfloat16", "float8_e4m3fn")},
+    }
 )
 _LAX = SimpleNamespace(
     axis_index=lambda name: np.int32(_local.axes[name]),
@@ -307,7 +319,7 @@ def _numpy_primitives():
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(gpu_ops, **_OPS))
         stack.enter_context(mock.patch.multiple(gpu_sync, **_SYNC, jnp=_JNP, lax=_LAX))
-        for module in (ampere, instructions):
+        for module in (ampere, gpu_rows):
             used = {key: value for key, value in _INSTRUCTIONS.items() if hasattr(module, key)}
             stack.enter_context(mock.patch.multiple(module, **used))
         stack.enter_context(mock.patch.multiple(states, jnp=_JNP, lax=_LAX))

@@ -1,13 +1,15 @@
-"""NumPy versions of `pallas.ampere` and the recurrent kernels' instructions, for `gpu_simulator`.
+"""NumPy versions of `pallas.ampere` and `pallas.gpu_rows`, for `gpu_simulator`.
 
 A copy lands only when it is waited for. All four warps run as one, so races between them are found
 by bookkeeping: a barrier must lie between a write to a stage and any read of it, in either order.
 """
 
+import ml_dtypes
 import numpy as np
 
 from kvjax.pallas.ampere import WARP_ROWS
 from kvjax.pallas.gpu_ops import THREADS, as_matrix
+from tests.support.pool_formats import FP4_VALUES
 
 
 class Instructions:
@@ -33,11 +35,13 @@ class Instructions:
 
     def copy_rows(self, source, rows, columns, target):
         assert _name(target) not in self._read | self._in_flight, "The stage is in use."
-        matrix, (first, width) = source.array.reshape(as_matrix(source.shape)), columns
-        assert first * source.dtype.itemsize % 16 == 0
-        real = (rows >= 0) & (rows < len(matrix))
-        data = np.zeros((len(rows), target.width), source.dtype)
-        data[real, :width] = matrix[rows[real], first : first + width]
+        (first, width), numbers = columns, source.array.reshape(-1).view(target.buffer.dtype)
+        num_rows = as_matrix(source.shape)[0]
+        real = (rows >= 0) & (rows < num_rows)
+        firsts = rows[real].astype(int) * (len(numbers) // num_rows) + first
+        assert not np.any(firsts * numbers.itemsize % 16)
+        data = np.zeros((len(rows), target.width), numbers.dtype)
+        data[real, :width] = numbers[firsts[:, None] + np.arange(width)]
         self._in_flight.add(_name(target))
         self._open_group.append((target, data))
 
@@ -71,19 +75,34 @@ class Instructions:
             return stage.T[rows[:, None], columns]
         return stage.ravel()[rows[:, None] * stage.shape[1] + columns]
 
-    def put(self, matrix, values, layout, *, transposed=False, first_row=0):
-        assert values.dtype == matrix.buffer.dtype
+    def put(self, matrix, values, layout, *, transposed=False, corner=(0, 0)):
+        assert values.dtype == matrix.buffer.dtype or values.dtype == int
         assert _name(matrix) not in self._read | self._in_flight, "The stage is in use."
         self._written.add(_name(matrix))
-        stage, values = matrix.buffer.array[matrix.stage], np.atleast_2d(values)
+        stage = matrix.buffer.array[matrix.stage]
+        values = values if values.ndim == 2 else values.reshape(-1, stage.shape[1])
         stage = stage.T if transposed else stage
-        stage[first_row : first_row + len(values), : values.shape[1]] = values
+        stage[corner[0] :, corner[1] :][: len(values), : values.shape[1]] = values
 
     def regroup(self, matrices, order, layout):
         return np.split(np.hstack(matrices)[:, order], len(matrices), axis=1)
 
-    def running_sum(self, values):
+    def running_sum(self, values, layout=None):
         return values.cumsum(axis=1)
+
+    def count(self, histogram, bins, layout):
+        assert _name(histogram) not in self._read, "The stage is in use."
+        self._written.add(_name(histogram))
+        np.add.at(histogram.buffer.array.reshape(-1), bins[bins >= 0], 1)
+
+    def store_each(self, ref, indices, values, layout):
+        ref.array.reshape(-1)[indices[indices >= 0]] = values[indices >= 0]
+
+    def decode_fp4(self, words, exponents, layout, decoded):
+        codes = (words[..., None] >> np.arange(0, 32, 4)).reshape(len(words), 4, 16)
+        powers = (exponents[:, None] >> np.arange(0, 32, 8) & 255).astype(np.int32) << 23
+        values = FP4_VALUES[codes & 7] * np.where(codes & 8, -1, 1) * powers.view("f")[..., None]
+        return values.reshape(len(words), -1).astype(ml_dtypes.bfloat16)
 
     def invert(self, lower):
         system, rows = self._load(lower), np.eye(THREADS, lower.width, dtype=np.float32)

@@ -42,19 +42,32 @@ def write_kv(
     parts = [part for part in (k, v) if part is not None]
     if not _encodes_itself(pages, parts, (k_scale, v_scale)):
         parts, k_scale, v_scale = list(pages.encode(k, v, k_scale, v_scale)), None, None
+    pools = [buffer.reshape(-1, _row_size(pages, buffer)) for buffer in pages.buffers]
+    written = write_rows(pools, slots, parts, (k_scale, v_scale), interpret=interpret)
+    return pages.with_buffers(
+        *(new.reshape(old.shape) for new, old in zip(written, pages.buffers, strict=True))
+    )
+
+
+def write_rows(
+    pools: list[Array],
+    slots: Array,
+    parts: list[Array],
+    scales: tuple[Array | None, ...] = (),
+    *,
+    interpret: bool,
+) -> tuple[Array, ...]:
+    """Store each part, over its scale if it has one, in those rows of its pool."""
     parts = [part.reshape(len(slots), -1) for part in parts]
-    scales = [None if scale is None else scale.reshape(1) for scale in (k_scale, v_scale)]
-    vectors = max(part.size // _vector_size(part, pages.dtype) for part in parts)
-    written = ops.launch(
+    divisors = [None if scale is None else scale.reshape(1) for scale in scales]
+    vectors = max(part.size // _vector_size(part, pools[0].dtype) for part in parts)
+    return ops.launch(
         _kernel,
-        (slots, parts, scales[: len(parts)]),
-        updated=[buffer.reshape(-1, _row_size(pages, buffer)) for buffer in pages.buffers],
+        (slots, parts, (divisors + [None] * len(parts))[: len(parts)]),
+        updated=pools,
         name="write_kv",
         grid={"block": -(-vectors // _VECTORS)},
         interpret=interpret,
-    )
-    return pages.with_buffers(
-        *(new.reshape(old.shape) for new, old in zip(written, pages.buffers, strict=True))
     )
 
 

@@ -1,5 +1,5 @@
 """Ops that decode a pool's rows as they go: sparse attention, and the "coded" ops, which write
-and attend in number formats that the kernels cannot read.
+and attend in number formats whose rows carry scales.
 
 They are dispatched like the kernels, so `backends_used` lists them and a Pallas back end that was
 asked for by name raises. Their arguments are already validated.
@@ -32,6 +32,8 @@ class TopK:
     block_size: int = 1
     local_blocks: int = 0
     """As in `IndexKeys`."""
+    ordered: bool = True
+    """Whether the best must come first."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "count", check_int("top_k", self.count, 1))

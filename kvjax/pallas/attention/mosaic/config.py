@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from kvjax.pallas.attention.mosaic.codes import Code
 from kvjax.pallas.pages import KVPages
 from kvjax.pallas.ragged import AttentionOptions, RaggedBatch
 
@@ -47,6 +48,8 @@ class Config:
     page_size: int
     sources: tuple[Source, ...]
     """Of the keys and then the values. Latent pages have one for both."""
+    code: Code | None
+    """How to decode the pools, if they hold more than plain numbers."""
     quantized: bool
     shares_prefix: bool
     rereads_keys: bool

@@ -7,9 +7,10 @@ copies (`cp.async`) and the products (`mma.sync`).
 import jax.numpy as jnp
 from jax import Array
 
+from kvjax.pallas import ampere
 from kvjax.pallas.attention.mosaic.launch import launch_attention, unsupported_by_all
 from kvjax.pallas.attention.sm80.config import choose_config, scratch_shapes
-from kvjax.pallas.attention.sm80.kernel import kernel, scratch_types
+from kvjax.pallas.attention.sm80.kernel import kernel
 from kvjax.pallas.pages import KVPages
 from kvjax.pallas.ragged import Attended, AttentionOptions, RaggedBatch
 
@@ -47,7 +48,7 @@ def paged_attention(
         *(q, pages, batch, page_offset, options),
         name="paged_attention_sm80",
         out_type=out_type,
-        scratch=scratch_types(scratch_shapes(config)),
+        scratch=ampere.all_shared(scratch_shapes(config)),
         warpgroups=1,
         interpret=interpret,
     )

@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 
 from kvjax.pallas import targets
-from kvjax.pallas.ampere import DEPTH, WARP_ROWS
+from kvjax.pallas.ampere import DEPTH, WARP_ROWS, matrices, shared_bytes
+from kvjax.pallas.attention.mosaic.codes import code_of
 from kvjax.pallas.attention.mosaic.config import (
     Config,
     find_sources,
@@ -35,8 +36,6 @@ _BLOCK_BYTES = 32 * 1024
 _BYTES_IN_FLIGHT = 128 * 1024
 """For each multiprocessor, in decode."""
 _MAX_STAGES = 4
-_ALIGNMENT = 1024
-"""Of each buffer in shared memory."""
 _RESERVED_BYTES = 1024
 """The card keeps this much for each thread block, beside `Card.shared_bytes`."""
 
@@ -87,11 +86,6 @@ class Scratch(NamedTuple):
 
 
 def scratch_shapes(config: PortableConfig) -> Scratch:
-    def matrices(stages: int, rows: int, width: int, dtype: Any) -> jax.ShapeDtypeStruct:
-        # With an odd number of 16-byte words in a row, eight rows lie in eight different banks.
-        word = 16 // np.dtype(dtype).itemsize
-        return jax.ShapeDtypeStruct((stages, rows, (width // word | 1) * word), dtype)
-
     block, rows, widths = config.block, config.tile_rows, config.widths
     scores = jax.ShapeDtypeStruct((1, rows, block + 8), jnp.float32)
     return Scratch(
@@ -100,13 +94,6 @@ def scratch_shapes(config: PortableConfig) -> Scratch:
         queries=matrices(1, rows, widths[0], config.dtype),
         scores=scores if config.splits > 1 else None,
     )
-
-
-def shared_bytes(config: PortableConfig) -> int:
-    """What a thread block takes. Mosaic puts one byte of its own before the buffers."""
-    buffers = jax.tree.leaves(scratch_shapes(config))
-    sizes = (1, *(buffer.size * buffer.dtype.itemsize for buffer in buffers))
-    return sum(round_up(size, _ALIGNMENT) for size in sizes)
 
 
 def choose_config(
@@ -133,6 +120,7 @@ def choose_config(
             workers=max(residents * card.multiprocessors // head_slices, 1),
             page_size=pages.page_size,
             sources=find_sources(pages),
+            code=code_of(pages),
             quantized=pages.dtype.itemsize == 1,
             shares_prefix=shares_prefix,
             rereads_keys=batch.max_query_len > tile_rows // tile_heads,
@@ -141,7 +129,7 @@ def choose_config(
             v_head_dim=pages.v_head_dim,
             pool_type=pages.dtype,
         )
-        if residents * (shared_bytes(config) + _RESERVED_BYTES) <= room:
+        if residents * (shared_bytes(scratch_shapes(config)) + _RESERVED_BYTES) <= room:
             return config
     return None
 

@@ -7,13 +7,13 @@ filled again as soon as a barrier shows that all warps are done with it.
 import dataclasses
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kvjax.pallas import ampere
+from kvjax.pallas import ampere, gpu_rows
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.ampere import COPY, WARP_ROWS, Matrix
+from kvjax.pallas.attention.mosaic import codes
 from kvjax.pallas.attention.mosaic.schedule import Part, for_each_part, locate_heads
 from kvjax.pallas.attention.mosaic.softmax import Inputs, Outputs, Softmax, State
 from kvjax.pallas.attention.sm80.config import PortableConfig, Scratch
@@ -21,10 +21,7 @@ from kvjax.pallas.gpu_ops import MATRIX
 from kvjax.pallas.ragged import AttentionOptions
 
 _KEYS, _VALUES = 0, -1
-
-
-def scratch_types(shapes: Scratch) -> Scratch:
-    return jax.tree.map(lambda buffer: ampere.shared(buffer.shape, buffer.dtype), shapes)
+_PIECES_IN_FLIGHT = 4
 
 
 def kernel(
@@ -119,10 +116,11 @@ class _Pipeline:
         Keys that are not the part's get -1, and so are zeros: no weight would hide a NaN.
         """
         config, part, size = self.config, self.part, jnp.int32(self.config.page_size)
-        keys = part.first_key + block * config.block + ops.row_numbers(config.block, COPY)
+        layout = COPY if config.code is None else codes.DECODED
+        keys = part.first_key + block * config.block + ops.row_numbers(config.block, layout)
         end = jnp.minimum(part.first_key + part.num_blocks * config.block, part.tile.end_key)
         row = jnp.where(keys < end, part.tile.row, -1)
-        pages = ops.gather(self.inputs.table, row, COPY, start=lax.div(keys, size))
+        pages = ops.gather(self.inputs.table, row, layout, start=lax.div(keys, size))
         return functools.partial(self._slots, keys, end, pages)
 
     def _slots(self, keys: Array, end: Array, pages: Array) -> Array:
@@ -136,8 +134,13 @@ class _Pipeline:
     def _copy(self, which: int, block: Array, slots: Array) -> None:
         source, (kv_head, _) = self.config.sources[which], locate_heads(self.config)
         columns = source.offset + kv_head * source.stride, source.width
-        pool = self.inputs.pools[source.pool]
-        ampere.copy_rows(pool, slots, columns, self._stage(which, block))
+        pools, stage, code = self.inputs.pools, self._stage(which, block), self.config.code
+        if code is None:
+            ampere.copy_rows(pools[source.pool], slots, columns, stage)
+        else:
+            pieces = code.pieces(pools, source.pool, slots, *columns, _PIECES_IN_FLIGHT)
+            for column, values in pieces:
+                gpu_rows.put(stage, values, codes.DECODED, corner=(0, column))
         ampere.end_copy_group()
 
     def _operand(self, which: int, block: Array) -> Matrix:

@@ -41,6 +41,6 @@ def paged_attention(
         name="paged_attention_sm90",
         out_type=q.dtype,
         scratch=scratch_types(config, pages.dtype),
-        warpgroups=config.consumers + 1,
+        warpgroups=config.consumers + config.loaders,
         interpret=interpret,
     )

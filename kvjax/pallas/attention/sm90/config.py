@@ -6,6 +6,7 @@ import math
 from jax import Array
 
 from kvjax.pallas import targets
+from kvjax.pallas.attention.mosaic.codes import code_of
 from kvjax.pallas.attention.mosaic.config import (
     Config,
     find_sources,
@@ -47,6 +48,11 @@ class HopperConfig(Config):
     def consumers(self) -> int:
         return self.row_groups * self.column_groups
 
+    @property
+    def loaders(self) -> int:
+        """Decoding is most of the work, so if registers allow, two take blocks in turn."""
+        return 2 if self.code is not None and self.consumers == 1 else 1
+
 
 def choose_config(
     q: Array, pages: KVPages, batch: RaggedBatch, options: AttentionOptions
@@ -71,8 +77,9 @@ def choose_config(
     column_groups = -(-pages.v_head_dim // MAX_COLUMNS)
     if column_groups > 1:
         room -= ROWS * block * 2 + 1024  # The weights that one passes on, and numbers by row.
-    in_flight = _BYTES_IN_FLIGHT // row_groups
-    by_row = pages.page_size % TILE_ROWS != 0 or _is_padded(pages)
+    code = code_of(pages)
+    in_flight = room if code else _BYTES_IN_FLIGHT // row_groups
+    by_row = pages.page_size % TILE_ROWS != 0 or _is_padded(pages) or code is not None
     return HopperConfig(
         num_heads=num_heads,
         pack=pack,
@@ -91,6 +98,7 @@ def choose_config(
         stages=min(room // block_bytes, max(in_flight // block_bytes, 2), _MAX_STAGES),
         workers=max(targets.card().multiprocessors // (kv_heads * group_slices), 1),
         sources=find_sources(pages, pack),
+        code=code,
         quantized=quantized,
         shares_prefix=shares_prefix,
         rereads_keys=batch.max_query_len > ROWS * row_groups // tile_heads,

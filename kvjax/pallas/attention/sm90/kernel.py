@@ -3,10 +3,10 @@
 A thread block is a pipeline of warpgroups, which all walk the same list of parts:
 
     a loader has pages copied into shared memory, several blocks ahead, and widens fp8 to 16 bits;
+    coded pages it decodes on their way there, perhaps in turn with a second loader;
     one or two consumers, in `consumer.py`, multiply and write the results.
 """
 
-import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas.attention.mosaic import codes
 from kvjax.pallas.attention.mosaic.schedule import Part, Tile, for_each_part, locate_heads
 from kvjax.pallas.attention.mosaic.softmax import Inputs, Outputs
 from kvjax.pallas.attention.sm90 import sync
@@ -24,6 +25,8 @@ from kvjax.pallas.ragged import AttentionOptions
 
 _MAX_BOX = 256
 """The longest side of what the TMA moves at once."""
+_ROWS_AHEAD = 128
+"""Rows of 64 coded values that a lone loader's registers hold of the keys, and of the values."""
 
 
 class Scratch(NamedTuple):
@@ -67,7 +70,7 @@ def kernel(
         is_loaded = len(queues) < len(scratch.loaded)
         first_stage = sum(queue.buffer.shape[0] for queue in queues)
         readers = 1 if is_loaded and config.quantized else config.consumers
-        by_row = is_loaded and config.by_row
+        by_row = is_loaded and config.by_row and config.code is None
         queues.append(sync.Queue(buffer, scratch.barriers, first_stage, readers, by_row))
         queues[-1].initialize()
     loaded, ready = queues[: len(scratch.loaded)], queues[-len(scratch.loaded) :]
@@ -81,18 +84,21 @@ def kernel(
     is_consumer = lax.axis_index("warpgroup") < config.consumers
     loader_is_busy = config.quantized or config.by_row
     loader_registers, consumer_registers = (56, 224) if loader_is_busy else (40, 232)
+    if config.loaders > 1:
+        loader_registers, consumer_registers = 136, 232
+    # With two warpgroups, every thread can have as many registers as it can name.
+    shares_registers = config.consumers + config.loaders > 2
 
     @pl.when(is_consumer)
     def _consume() -> None:
-        # With one consumer, every thread can have as many registers as it can name.
-        if config.consumers > 1:
+        if shares_registers:
             plgpu.set_max_registers(consumer_registers, action="increase")
         shared = ready[0], ready[-1], scratch.queries, weights, scratch.by_row
         Consumer(config, options, inputs, outputs, *shared).run()
 
     @pl.when(~is_consumer)
     def _load() -> None:
-        if config.consumers > 1:
+        if shares_registers:
             plgpu.set_max_registers(loader_registers, action="decrease")
         _Loader(config, inputs, loaded, ready, inputs.page_offset[0], sync.warp_index()).run()
 
@@ -123,10 +129,15 @@ class _Loader(NamedTuple):
                 pl.ds(head, config.tile_heads),
             )
             plgpu.async_prefetch(q.at[tokens, heads])
-        load_block = functools.partial(self._load_block, part)
+        own = lax.axis_index("warpgroup") - config.consumers
+
+        def load_block(block: Array, _: None) -> None:
+            is_own = config.loaders == 1 or (part.blocks_before + block) & 1 == own
+            pl.when(is_own)(lambda: self._load_block(part, block))
+
         lax.fori_loop(jnp.int32(0), part.num_blocks, load_block, None)
 
-    def _load_block(self, part: Part, block: Array, carry: None) -> None:
+    def _load_block(self, part: Part, block: Array) -> None:
         config, inputs, count = self.config, self.inputs, part.blocks_before + block
         found = self._find_pages(part.tile, part.first_key + block * config.block)
         if config.quantized:
@@ -143,6 +154,9 @@ class _Loader(NamedTuple):
             for key, page in found
         ]
         kv_head, _ = locate_heads(config)
+        if config.code is not None:
+            self._decode_block(config.code, count, rows[0], kv_head)
+            return
         read_once = (part.tile.num_tokens == 1) & (config.group_slices == 1)
         for queue, source in zip(self.loaded, config.sources, strict=True):
             pool, column = inputs.pools[source.pool], source.offset + kv_head * source.stride
@@ -150,6 +164,22 @@ class _Loader(NamedTuple):
                 queue.fetch_rows(count, pool, rows[0], column, source.width)
             else:
                 queue.fetch(count, pool, rows, column, read_once)
+
+    def _decode_block(self, code: codes.Code, count: Array, slots: Array, kv_head: Array) -> None:
+        """The first loads start before the wait for a free stage."""
+        config = self.config
+        ahead = _ROWS_AHEAD * config.loaders // config.block
+        started = [
+            code.pieces(
+                self.inputs.pools, each.pool, slots, kv_head * each.stride, each.width, ahead
+            )
+            for each in config.sources
+        ]
+        for queue, pieces in zip(self.loaded, started, strict=True):
+            stage = queue.reserve(count)
+            for column, values in pieces:
+                stage[:, pl.ds(column, codes.COLUMNS)] = values
+            queue.publish(count)
 
     def _find_pages(self, tile: Tile, first_key: Array) -> list[tuple[Array, Array]]:
         """(key, page id) for each of this warp's pieces, or one pair of arrays for all keys."""
@@ -159,7 +189,7 @@ class _Loader(NamedTuple):
             return lax.div(jnp.minimum(key, tile.end_key - 1), jnp.int32(config.page_size))
 
         if config.by_row:
-            layout = sync.copy_layout(self.inputs.pools[0].dtype)
+            layout = codes.DECODED if config.code else sync.copy_layout(self.inputs.pools[0].dtype)
             key = first_key + ops.row_numbers(config.block, layout)
             return [(key, ops.gather(table, key * 0 + tile.row, layout, start=column(key)))]
         keys = [first_key + self.warp * quarter + i for i in range(0, quarter, config.piece)]

@@ -15,8 +15,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas import gpu_rows
 from kvjax.pallas.gpu_ops import THREADS, Ref
-from kvjax.pallas.recurrent import gpu_states, instructions
+from kvjax.pallas.recurrent import gpu_states
 from kvjax.pallas.recurrent.conv import Taps
 from kvjax.pallas.recurrent.states import StateBatch, States
 
@@ -199,4 +200,4 @@ class _Channels:
     def _transpose(self, runs: list[Array], num_rows: int) -> list[Array]:
         """Take each thread's numbers as a matrix of that many rows, and transpose it."""
         order = np.arange(len(runs) * self._width).reshape(num_rows, -1).T.ravel()
-        return instructions.regroup(runs, order.tolist(), self._layout)
+        return gpu_rows.regroup(runs, order.tolist(), self._layout)

@@ -6,7 +6,6 @@ bfloat16, so other types, and heads that they have no room for, take XLA's chunk
 """
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -48,10 +47,7 @@ ssd = gated_delta
 
 
 def _suits_tensor_cores(tokens: Tokens) -> bool:
-    shared_bytes = max(
-        sum(math.prod(each.shape) * each.dtype.itemsize for each in jax.tree.leaves(scratch))
-        for scratch in (prepare.scratch_shapes(tokens), scan.scratch_shapes(tokens))
-    )
+    shared_bytes = max(ampere.shared_bytes(each.scratch_shapes(tokens)) for each in (prepare, scan))
     return (
         all(x.dtype == jnp.bfloat16 for x in (tokens.q, tokens.k, tokens.v))
         and tokens.k.shape[2] % ampere.DEPTH == 0

@@ -13,13 +13,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from kvjax.pallas import ampere
+from kvjax.pallas import ampere, gpu_rows
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.ampere import COPY, Matrix
 from kvjax.pallas.gpu_ops import MATRIX, THREADS, Layout, Ref
+from kvjax.pallas.gpu_rows import BY_THREAD
 from kvjax.pallas.padding import round_up
-from kvjax.pallas.recurrent import instructions
-from kvjax.pallas.recurrent.instructions import BY_THREAD
 from kvjax.pallas.recurrent.linear import NORM_EPS, Tokens
 from kvjax.pallas.recurrent.linear.phases import CHUNK_TOKENS, Chunks, Work
 
@@ -65,8 +64,7 @@ def factor_rows(tokens: Tokens) -> int:
 
 
 def tile(dtype: Any, width: int) -> jax.ShapeDtypeStruct:
-    """A row for each token, padded so that a column's numbers lie in different banks."""
-    return jax.ShapeDtypeStruct((1, C, width + 16 // jnp.dtype(dtype).itemsize), dtype)
+    return ampere.matrices(1, C, width, dtype)
 
 
 def scratch_shapes(tokens: Tokens) -> _Scratch:
@@ -100,7 +98,7 @@ def prepare(work: Work, chunks: Chunks, *, interpret: bool) -> Prepared:
         block = _Chunk(work, gates, chunks.starts[chunk], chunks.lens[chunk], *_split(refs))
         pl.when(block.length > 0)(lambda: block.run(lax.axis_index("heads") * heads, heads))
 
-    scratch = jax.tree.map(lambda x: ampere.shared(x.shape, x.dtype), scratch_shapes(tokens))
+    scratch = ampere.all_shared(scratch_shapes(tokens))
     prepared = ops.launch(
         kernel,
         (work, tokens.g.astype(jnp.float32), chunks),
@@ -127,7 +125,7 @@ def by_column(
     matrix: Matrix, row: int, width: int, layout: Layout = MATRIX, size: int = C
 ) -> Array:
     """One row of a matrix in shared memory, as every row of the result."""
-    return instructions.get(matrix, ops.row_numbers(size, layout) * 0 + row, layout, width)
+    return gpu_rows.get(matrix, ops.row_numbers(size, layout) * 0 + row, layout, width)
 
 
 def _split(refs: tuple[Any, ...]) -> tuple[Prepared, _Scratch]:
@@ -160,11 +158,9 @@ class _Chunk:
         self._copy(tokens.k, key_head, self.k)
         if tokens.is_per_channel:
             self._copy(self.gates, first_head, whole(self.scratch.square, self.key_dim))
-        ampere.end_copy_group()
-        ampere.wait_for_copies(0)
-        ampere.sync()
+        ampere.finish_copies()
         norms = self._norm(self.q) * tokens.scale, self._norm(self.k)
-        instructions.put(self._vector(_KEY_NORMS), norms[1], MATRIX)
+        gpu_rows.put(self._vector(_KEY_NORMS), norms[1], MATRIX)
         if tokens.is_per_channel:
             self._run_channels(first_head, norms)
             return
@@ -179,13 +175,13 @@ class _Chunk:
         """With one decay for all channels, it is applied after the products."""
         gates = _limit(ops.gather(self.gates, self._at(self.gates, head), MATRIX))
         beta = self._betas(head)
-        instructions.put(self._vector(_GATES), gates, MATRIX)
+        gpu_rows.put(self._vector(_GATES), gates, MATRIX)
         ampere.sync()
-        instructions.put(self._vector(_BETAS), beta, MATRIX)
+        gpu_rows.put(self._vector(_BETAS), beta, MATRIX)
         is_seen = ops.column_numbers((C, C), MATRIX) <= _spread(self.rows)
         all_gates = by_column(self._vector(_GATES), 0, C)
         sums, total = jnp.where(is_seen, all_gates, 0.0).sum(axis=1), all_gates.sum(axis=1)
-        instructions.put(self._vector(_SUMS), sums, MATRIX)
+        gpu_rows.put(self._vector(_SUMS), sums, MATRIX)
         ampere.sync()
         decay = jnp.exp(jnp.minimum(_spread(sums) - by_column(self._vector(_SUMS), 0, C), 0.0))
         num_pieces, before = -(-self.key_dim // C), jnp.exp(sums)
@@ -196,7 +192,7 @@ class _Chunk:
     def _run_channels(self, head: Array, norms: tuple[Array, Array]) -> None:
         """Join blocks of 1, 2, 4, ... tokens as `linear.chunks` does, with no factor above 1."""
         beta, width = self._betas(head), self.key_dim
-        instructions.put(self._vector(_BETAS), beta, MATRIX)
+        gpu_rows.put(self._vector(_BETAS), beta, MATRIX)
         sums, decayed = whole(self.scratch.square, width), whole(self.scratch.decayed, width)
         self._add_up(sums)
         self._write_decayed(head, sums)
@@ -205,11 +201,11 @@ class _Chunk:
         def join(level: Array, products: tuple[Array, Array]) -> tuple[Array, Array]:
             block = jnp.int32(1) << level
             middle = (self.rows & (-2 * block)) + block - 1
-            own, there = (instructions.get(sums, at, MATRIX, width) for at in (self.rows, middle))
+            own, there = (gpu_rows.get(sums, at, MATRIX, width) for at in (self.rows, middle))
             factor = jnp.exp(-jnp.abs(own - there))
             q, k = ((self._floats(x) * factor).astype(jnp.bfloat16) for x in (self.q, self.k))
             ampere.sync()
-            instructions.put(decayed, k, MATRIX)
+            gpu_rows.put(decayed, k, MATRIX)
             ampere.sync()
             is_corner, zeros = (i ^ j) >> level == 1, ops.full((C, C), 0, MATRIX)
             qk, kk = (
@@ -223,7 +219,7 @@ class _Chunk:
         qk, kk = lax.fori_loop(*levels, join, (diagonal, diagonal))
         pieces = [self.rows + first for first in range(0, width, C)]
         is_last = j == C - 1
-        totals = [instructions.get(sums, piece, MATRIX, C, transposed=True) for piece in pieces]
+        totals = [gpu_rows.get(sums, piece, MATRIX, C, transposed=True) for piece in pieces]
         decays = [jnp.exp(jnp.where(is_last, total, 0.0).sum(axis=1)) for total in totals]
         ampere.sync()
         self._finish(head, norms, beta, qk, kk, [*norms, norms[1], *decays])
@@ -232,21 +228,19 @@ class _Chunk:
         """Replace each channel's gates with their running sums."""
         for first in range(0, gates.width, THREADS):
             channels = ops.row_numbers(THREADS, BY_THREAD) + first
-            own = instructions.get(gates, channels, BY_THREAD, C, transposed=True)
-            sums = instructions.running_sum(_limit(own))
+            own = gpu_rows.get(gates, channels, BY_THREAD, C, transposed=True)
+            sums = gpu_rows.running_sum(_limit(own))
             ampere.sync()
-            instructions.put(gates, sums, BY_THREAD, transposed=True, first_row=first)
+            gpu_rows.put(gates, sums, BY_THREAD, transposed=True, corner=(first, 0))
             ampere.sync()
 
     def _write_decayed(self, head: Array, sums: Matrix) -> None:
         width = round_up(self.key_dim, C)
         for first in range(0, C, C // 4):
             rows = ops.row_numbers(C // 4, COPY) + first
-            own, total = (
-                instructions.get(sums, at, COPY, width) for at in (rows, rows * 0 + C - 1)
-            )
+            own, total = (gpu_rows.get(sums, at, COPY, width) for at in (rows, rows * 0 + C - 1))
             q, k = (
-                instructions.get(x, rows, COPY, width).astype(jnp.float32) for x in (self.q, self.k)
+                gpu_rows.get(x, rows, COPY, width).astype(jnp.float32) for x in (self.q, self.k)
             )
             before, after = jnp.exp(own), jnp.exp(total - own)
             for ref, values in zip(self.out[-3:], (q * before, k * before, k * after), strict=True):
@@ -281,9 +275,9 @@ class _Chunk:
         if kk is None:
             return
         system = whole(self.scratch.square, C)
-        instructions.put(system, kk * key_norms * _spread(norms[1] * beta), MATRIX)
+        gpu_rows.put(system, kk * key_norms * _spread(norms[1] * beta), MATRIX)
         ampere.sync()
-        inverse = instructions.invert(system)
+        inverse = gpu_rows.invert(system)
         inverse *= by_column(self._vector(_BETAS), 0, C, BY_THREAD, THREADS)
         rows = self._at(out.inverse, head, ops.row_numbers(THREADS, BY_THREAD))
         ops.scatter(out.inverse, rows, inverse.astype(out.inverse.dtype), BY_THREAD)
@@ -300,7 +294,7 @@ class _Chunk:
         return Matrix(self.scratch.vectors, jnp.int32(which), C)
 
     def _floats(self, matrix: Matrix) -> Array:
-        return instructions.get(matrix, self.rows, MATRIX, matrix.width).astype(jnp.float32)
+        return gpu_rows.get(matrix, self.rows, MATRIX, matrix.width).astype(jnp.float32)
 
     def _norm(self, matrix: Matrix) -> Array:
         """What each token's row is multiplied by."""

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from kvjax.pallas import ampere
+from kvjax.pallas import ampere, gpu_rows
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.ampere import COPY, Matrix
 from kvjax.pallas.gpu_ops import MATRIX, Ref
 from kvjax.pallas.ragged import find_segments
-from kvjax.pallas.recurrent import gpu_states, instructions
+from kvjax.pallas.recurrent import gpu_states
 from kvjax.pallas.recurrent.linear import Tokens
 from kvjax.pallas.recurrent.linear.gpu.prepare import (
     DECAY,
@@ -95,7 +95,7 @@ def scan(
         _Inputs(tokens.v, prepared, chunks, jnp.where(is_real, seqs, -1)),
         out,
         states,
-        scratch=[jax.tree.map(lambda x: ampere.shared(x.shape, x.dtype), scratch_shapes(tokens))],
+        scratch=[ampere.all_shared(scratch_shapes(tokens))],
         name="scan_chunks",
         grid={"seq": at_once, "head": num_heads, "rows": value_dim // _block_rows(value_dim)},
         interpret=interpret,
@@ -134,7 +134,7 @@ class _Scan:
         self._copy_early(span)
         slot = chunks.sources[first]
         state = gpu_states.read(self.states, slot, self.offsets, MATRIX, self.key_dim)
-        self._wait()
+        ampere.finish_copies()
 
         def run_chunk(chunk: Array, carry: tuple[Array, _Span]) -> tuple[Array, _Span]:
             (state, span), after = carry, jnp.minimum(chunk + 1, end - 1)
@@ -162,26 +162,26 @@ class _Scan:
         narrow = state.astype(jnp.bfloat16)
         out = times(narrow, shared.queries)
         erased = times(narrow, shared.erasers) if self.is_delta else None
-        self._wait()
+        ampere.finish_copies()
 
         self._copy_early(following)
         rows = ops.row_numbers(_ROWS, MATRIX)
-        u = instructions.get(shared.values, rows, MATRIX, C, transposed=True)
+        u = gpu_rows.get(shared.values, rows, MATRIX, C, transposed=True)
         if erased is not None:
             erased *= by_column(shared.factors, ERASER_FACTORS, C)
             u = times(u.astype(jnp.float32) - erased, shared.inverse)
         out = times(u, shared.scores, out * by_column(shared.factors, QUERY_FACTORS, C))
-        instructions.put(shared.out, out.astype(jnp.bfloat16), MATRIX, transposed=True)
+        gpu_rows.put(shared.out, out.astype(jnp.bfloat16), MATRIX, transposed=True)
         u = u.astype(jnp.float32) * by_column(shared.factors, KEY_FACTORS, C)
         state *= by_column(shared.factors, DECAY, self.key_dim)
         state = ampere.add_product(state, u.astype(jnp.bfloat16), shared.keys)
-        self._wait()
+        ampere.finish_copies()
         self._store(span)
         return state
 
     def _store(self, span: _Span) -> None:
         tokens = ops.row_numbers(C, COPY)
-        values = instructions.get(self.shared.out, tokens, COPY, _ROWS)
+        values = gpu_rows.get(self.shared.out, tokens, COPY, _ROWS)
         rows = token_rows(self.out, *span, self.head, tokens)
         ops.scatter(self.out, rows, values, COPY, start=self.first_row, width=self.width)
 
@@ -206,8 +206,3 @@ class _Scan:
         head = lax.div(self.head, jnp.int32(self.num_heads // ref.shape[1]))
         rows = token_rows(ref, *span, head, ops.row_numbers(C, COPY))
         ampere.copy_rows(ref, rows, columns or (jnp.int32(0), target.width), target)
-
-    def _wait(self) -> None:
-        ampere.end_copy_group()
-        ampere.wait_for_copies(0)
-        ampere.sync()

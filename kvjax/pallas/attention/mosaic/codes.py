@@ -1,0 +1,147 @@
+"""Number formats with scales inside their rows, which the kernels decode as they load them.
+
+Threads read a block's keys straight from the pool, 64 columns at a time, and put them in shared
+memory as bfloat16. From there on the pool might as well hold that.
+"""
+
+import abc
+import collections
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas import gpu_rows
+from kvjax.pallas.gpu_ops import Ref
+from kvjax.pallas.pages import KVPages
+
+COLUMNS = 64
+DECODED = ops.row_layout(4, 16, vector=8)
+"""A thread has 16 adjacent values, which in fp4 share a scale."""
+_FP4_WORDS = ops.row_layout(4, 2)
+_FRACTION_BITS = 23
+
+Pending = Callable[[], Array]
+"""Loads that have started. Calling it waits for them, and gives bfloat16 in `DECODED`."""
+
+
+class Code(abc.ABC):
+    @abc.abstractmethod
+    def read(
+        self, pools: Sequence[Ref], which: int, slots: Array, head: Array, column: int
+    ) -> Pending:
+        """`COLUMNS` values of the keys or the values, from `column` of the head at column `head`.
+
+        `pools` are bytes, with a row for each slot. Slots out of range give zeros.
+        """
+
+    def pieces(
+        self, pools: Sequence[Ref], which: int, slots: Array, head: Array, width: int, ahead: int
+    ) -> Iterator[tuple[int, Array]]:
+        """(column, values) for a head's whole width. Loads run `ahead` pieces before their use."""
+        columns = range(0, width, COLUMNS)
+        reads = (self.read(pools, which, slots, head, column) for column in columns)
+        started = collections.deque(itertools.islice(reads, ahead))
+
+        def finish() -> Iterator[tuple[int, Array]]:
+            for column in columns:
+                yield column, started.popleft()()
+                started.extend(itertools.islice(reads, 1))
+
+        return finish()
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp4(Code):
+    """The pools are the keys and the values, or latent rows, and then their scales."""
+
+    def read(
+        self, pools: Sequence[Ref], which: int, slots: Array, head: Array, column: int
+    ) -> Pending:
+        piece = lax.div(head + column, jnp.int32(COLUMNS))
+        words = ops.gather(
+            pools[which], slots, _FP4_WORDS, start=piece * 8, width=8, dtype=jnp.int32
+        )
+        scales = pools[len(pools) // 2 + which]
+        exponents = ops.gather(scales, slots, DECODED, start=piece, dtype=jnp.int32)
+        return lambda: gpu_rows.decode_fp4(words, exponents, _FP4_WORDS, DECODED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Blocks(Code):
+    """`rank` values in e4m3, a float32 scale for every 128, and then the rest in bfloat16."""
+
+    rank: int
+
+    def read(
+        self, pools: Sequence[Ref], which: int, slots: Array, head: Array, column: int
+    ) -> Pending:
+        if column >= self.rank:
+            return _read_plain(
+                pools[0], slots, self.rank + self.rank // 32 + 2 * (column - self.rank)
+            )
+        start = self.rank // 4 + column // 128
+        scales = ops.gather(pools[0], slots, DECODED, start=start, dtype=jnp.float32)
+        return _read_fp8(pools[0], slots, column, lambda: scales)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Powers(Code):
+    """`rank` values in e4m3, and then the rest in bfloat16.
+
+    After all of a page's rows come their scales: an exponent for every 64 values.
+    """
+
+    rank: int
+    value_bytes: int
+    page_rows: int
+
+    def read(
+        self, pools: Sequence[Ref], which: int, slots: Array, head: Array, column: int
+    ) -> Pending:
+        (pool,), number = pools, column // COLUMNS
+        row = lax.rem(jnp.maximum(slots, 0), jnp.int32(self.page_rows))
+        page, first = slots - row, row * self.value_bytes
+        if column >= self.rank:
+            return _read_plain(pool, page, first + 2 * column - self.rank)
+        scales = self.page_rows * self.value_bytes + row * (pool.shape[1] - self.value_bytes)
+        word = ops.gather(pool, page, DECODED, start=(scales + number) >> 2, dtype=jnp.int32)
+
+        def power() -> Array:
+            bits = ((word >> 8 * (number % 4)) & 255) << _FRACTION_BITS
+            return lax.bitcast_convert_type(bits, jnp.float32)
+
+        return _read_fp8(pool, page, first + column, power)
+
+
+def _read_plain(pool: Ref, rows: Array, byte: Array | int) -> Pending:
+    values = ops.gather(
+        pool, rows, DECODED, start=byte >> 1, width=COLUMNS, dtype=jnp.bfloat16, alignment=8
+    )
+    return lambda: values
+
+
+def _read_fp8(pool: Ref, rows: Array, byte: Array | int, scales: Callable[[], Array]) -> Pending:
+    values = ops.gather(pool, rows, DECODED, start=byte, width=COLUMNS, dtype=jnp.float8_e4m3fn)
+
+    def decode() -> Array:
+        wide = values.astype(jnp.float16).astype(jnp.float32)
+        return (wide * ops.spread(scales(), COLUMNS, DECODED)).astype(jnp.bfloat16)
+
+    return decode
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class CodedPages(KVPages):
+    """Buffers of bytes, described as the bfloat16 pages that they stand for."""
+
+    code: Code = dataclasses.field(metadata={"static": True})
+
+
+def code_of(pages: KVPages) -> Code | None:
+    return pages.code if isinstance(pages, CodedPages) else None

@@ -1,0 +1,1 @@
+"""Choosing the keys of sparse attention in Mosaic GPU: their `scores`, and then the `best`."""

@@ -1,0 +1,238 @@
+"""The decoding ops in Mosaic GPU.
+
+Coded rows go through the ordinary attention kernels, which decode them as they load. So do
+selected rows: each list of them passes for a sequence whose pages hold one token.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas import targets
+from kvjax.pallas.attention import gpu as attention
+from kvjax.pallas.attention.mosaic import codes
+from kvjax.pallas.kv_write import gpu as kv_write
+from kvjax.pallas.padding import pad_axis
+from kvjax.pallas.pages import KVPages
+from kvjax.pallas.ragged import Attended, AttentionOptions, RaggedBatch
+from kvjax.pallas.selection import best, scores
+from kvjax.planning.layout import PoolLayout
+from kvjax.planning.number_formats.fp4 import FP4
+from kvjax.planning.number_formats.fp8_blocks import FP8IndexKey, FP8LatentRow
+from kvjax.planning.number_formats.fp8_powers import FP8PowerRow
+from kvjax.pools import storage
+from kvjax.pools.array_ops import JAX_OPS
+from kvjax.pools.decoded import LayerPages, TopK
+from kvjax.pools.decoded.queries import Query, find_queries, find_slots, in_chunks, visible_keys
+
+_MAX_SCORES = 1 << 26
+"""That selection keeps at once."""
+_FP8_CARDS = (8, 9)
+"""The first that convert fp8 in one instruction."""
+
+
+def unsupported_write_coded(pages: LayerPages, *arguments: Any) -> str | None:
+    buffers = pages.layout.buffers
+    own = [buffers[which] for which in _kv_buffers(pages.layout)]
+    if pages.layout.is_tpu or any(buffer.sections or buffer.dtype != "uint8" for buffer in own):
+        return "the pool's rows are not plain bytes"
+    if any(buffer.page_bytes % (4 * pages.layout.page_size) for buffer in own):
+        return "a token's values and scales must each fill whole 32-bit words"
+    return ops.unsupported_types(pages, arguments)
+
+
+def write_coded(
+    pages: LayerPages, slots: Array, kv: tuple[Array, ...], scales: Array | None, *, interpret: bool
+) -> storage.Buffers:
+    """The format's one encoder runs in XLA, fused with what made `kv`. A kernel moves the bytes."""
+    layout, buffers = pages.layout, list(pages.buffers)
+    parts: dict[int, Array] = {}
+    for name, values in zip(layout.heads.field_names, kv, strict=True):
+        encoded = layout.fields[name].encode(JAX_OPS, values, scales)
+        parts |= {layout.buffer_index(name): part for name, part in encoded.items()}
+    pools = [buffers[which].reshape(len(buffers[which]) * layout.page_size, -1) for which in parts]
+    written = kv_write.write_rows(pools, slots, list(parts.values()), interpret=interpret)
+    for which, pool in zip(parts, written, strict=True):
+        buffers[which] = pool.reshape(buffers[which].shape)
+    return tuple(buffers)
+
+
+def unsupported_coded_attention(
+    q: Array, pages: LayerPages, batch: RaggedBatch, options: AttentionOptions
+) -> str | None:
+    return _unreadable(pages.layout) or attention.unsupported(
+        q, _kernel_pages(pages), batch, pages.page_offset, options
+    )
+
+
+def coded_attention(
+    q: Array, pages: LayerPages, batch: RaggedBatch, options: AttentionOptions, *, interpret: bool
+) -> Attended:
+    arguments = q, _kernel_pages(pages), batch, pages.page_offset, options
+    return attention.paged_attention(*arguments, interpret=interpret)
+
+
+def unsupported_selected_attention(
+    q: Array, pages: LayerPages, batch: RaggedBatch, selected: Array, options: AttentionOptions
+) -> str | None:
+    if options.alibi_slopes is not None:
+        return "it takes no ALiBi"
+    if options.sinks is not None and selected.shape[1] > 1:
+        return "it takes no sinks with a list for each head"
+    if reason := _unreadable(pages.layout):
+        return reason
+    arguments = jax.eval_shape(_as_sequences, q, pages, batch, selected, options)
+    return attention.unsupported(*jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), arguments))
+
+
+def selected_attention(
+    q: Array,
+    pages: LayerPages,
+    batch: RaggedBatch,
+    selected: Array,
+    options: AttentionOptions,
+    *,
+    interpret: bool,
+) -> Attended:
+    arguments = _as_sequences(q, pages, batch, selected, options)
+    result = attention.paged_attention(*arguments, interpret=interpret)
+    return jax.tree.map(lambda x: x.reshape(*q.shape[:2], *x.shape[2:]), result)
+
+
+def unsupported_select_tokens(
+    q: Array,
+    pages: LayerPages,
+    batch: RaggedBatch,
+    weights: Array | None,
+    top_k: TopK,
+    options: AttentionOptions,
+) -> str | None:
+    layout = pages.layout
+    if weights is None or batch.tree_mask is not None or layout.is_tpu:
+        return "it needs index keys in a GPU's layout, weights, and no tree of drafts"
+    keys = _index_keys(layout)
+    is_readable = keys.is_fp8 or layout.fields["index"].number.kernel_dtype == "bfloat16"
+    if q.dtype != jnp.bfloat16 or not is_readable:
+        return "it needs bfloat16 queries, and keys in that or in fp8"
+    if keys.is_fp8 and targets.card().capability < _FP8_CARDS:
+        return "it reads fp8 keys only on cards from Ada on"
+    if scores.choose_block(keys, q.shape[1]) is None:
+        return f"it has no shape for {q.shape[1]} heads of {keys.dim} in pages of {keys.page_size}"
+    if layout.num_layers * layout.num_pages * keys.page_bytes >= 1 << 35:
+        return "it addresses at most 32 GiB of index keys"
+    return ops.unsupported_types(q, pages, batch, weights)
+
+
+def select_tokens(
+    q: Array,
+    pages: LayerPages,
+    batch: RaggedBatch,
+    weights: Array,
+    top_k: TopK,
+    options: AttentionOptions,
+    *,
+    interpret: bool,
+) -> Array:
+    keys, pool = _index_keys(pages.layout), pages.buffers[pages.layout.buffer_index("index")]
+
+    def select(q: Array, weights: Array, query: Query) -> Array:
+        rows = jnp.where(query.end_key > 0, query.row, -1)
+        where = batch.table, pages.page_offset, rows, query.end_key
+        found = scores.index_scores(q, weights, pool, keys, *where, interpret=interpret)
+        chosen = best.best_keys(
+            found, query.first_key, query.end_key, top_k.count, interpret=interpret
+        )
+        if not top_k.ordered:
+            return chosen
+        own = jnp.where(chosen < 0, -jnp.inf, jnp.take_along_axis(found, chosen, axis=1))
+        return lax.sort((-own, chosen), dimension=1, num_keys=1)[1]
+
+    size = _MAX_SCORES // (batch.table.shape[1] * keys.page_size)
+    return in_chunks(select, (q, weights, find_queries(batch, len(q), options)), size)[:, None]
+
+
+def _index_keys(layout: PoolLayout) -> scores.Keys:
+    field = layout.fields["index"]
+    return scores.Keys(layout.page_size, field.shape[0], isinstance(field.number, FP8IndexKey))
+
+
+def _kv_buffers(layout: PoolLayout) -> list[int]:
+    """The buffers of the keys and values, with their scales after them."""
+    parts = [name for field in layout.heads.field_names for name in layout.fields[field].parts]
+    return sorted(map(layout.buffer_index, parts))
+
+
+def _code(layout: PoolLayout) -> codes.Code | None:
+    number, width = layout.fields[layout.heads.key_field].number, layout.heads.key_dim
+    if isinstance(number, FP4):
+        return codes.Fp4()
+    if isinstance(number, FP8LatentRow) and number.kv_lora_rank % 256 == 0:
+        return codes.Fp8Blocks(number.kv_lora_rank)
+    if isinstance(number, FP8PowerRow):
+        rank = number.num_quantized
+        return codes.Fp8Powers(rank, 2 * width - rank, layout.page_size)
+    return None
+
+
+def _unreadable(layout: PoolLayout) -> str | None:
+    if layout.is_tpu:
+        return "the pool has a TPU's layout"
+    if layout.kernel_dtype:
+        return None
+    code, heads = _code(layout), layout.heads
+    if code is None or heads.key_dim % codes.COLUMNS or heads.value_dim % codes.COLUMNS:
+        return f"it cannot decode {layout.kv_dtype} rows of {heads.key_dim} and {heads.value_dim}"
+    if code != codes.Fp4() and targets.card().capability < _FP8_CARDS:
+        return "it decodes packed fp8 rows only on cards from Ada on"
+    return None
+
+
+def _kernel_pages(pages: LayerPages) -> KVPages:
+    layout, heads, code = pages.layout, pages.layout.heads, _code(pages.layout)
+    if layout.kernel_dtype:
+        return storage.kv_pages(layout, pages.buffers)
+    assert code is not None
+    buffers = tuple(pages.buffers[which] for which in _kv_buffers(layout))
+    sizes = layout.page_size, heads.num_heads, heads.key_dim, heads.value_dim
+    kind: Any = "latent" if heads.is_latent else "split"
+    return codes.CodedPages(buffers, kind, np.dtype(jnp.bfloat16), *sizes, code)
+
+
+def _as_sequences(
+    q: Array, pages: LayerPages, batch: RaggedBatch, selected: Array, options: AttentionOptions
+) -> tuple[Array, KVPages, RaggedBatch, Array, AttentionOptions]:
+    """Each list's visible keys as a sequence. With several lists, a page is one head of a token."""
+    num_tokens, num_lists, count = selected.shape
+    query, kv = find_queries(batch, num_tokens, options), _kernel_pages(pages)
+    is_visible = jax.vmap(visible_keys)(query, selected)[0].reshape(-1, count)
+    slots = jax.vmap(lambda *own: find_slots(pages, batch, *own))(query, selected)
+    folded = kv.num_kv_heads if num_lists > 1 else 1
+    slots = (
+        slots * folded
+        + (jnp.arange(num_lists, dtype=jnp.int32) * folded // num_lists)[None, :, None]
+    )
+
+    rows, places = (
+        jnp.arange(len(is_visible), dtype=jnp.int32),
+        jnp.cumsum(is_visible, 1, jnp.int32),
+    )
+    index = rows[:, None], jnp.where(is_visible, places - 1, count + jnp.arange(count)[None])
+    table = (
+        jnp.zeros_like(places)
+        .at[index]
+        .set(slots.reshape(-1, count), mode="drop", unique_indices=True)
+    )
+    lists = RaggedBatch(table, rows, places[:, -1], pad_axis(rows, 0, len(rows) + 1, len(rows)), 1)
+
+    num_slots = kv.num_pages * kv.page_size * folded
+    buffers = tuple(buffer.reshape(num_slots, 1, -1) for buffer in kv.buffers)
+    kv = dataclasses.replace(
+        kv, buffers=buffers, page_size=1, num_kv_heads=kv.num_kv_heads // folded
+    )
+    options = dataclasses.replace(options, causal=False, window=None, chunk=None)
+    return q.reshape(len(rows), -1, q.shape[2]), kv, lists, jnp.int32(0), options

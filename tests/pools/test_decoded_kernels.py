@@ -1,0 +1,225 @@
+"""Coded rows, selection and sparse attention on each back end, beside float64.
+
+Every byte of a pool that no token has is 255, which is NaN in all formats.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kvjax import MHA, MLA, IndexKeys
+from kvjax.pallas import RaggedBatch
+from kvjax.pallas.ragged import AttentionOptions
+from kvjax.planning.layout import pool_layout
+from kvjax.pools import decoded, rows
+from kvjax.pools.decoded import LayerPages, TopK
+from tests.pallas.harness import PLATFORM, assert_same_bits, params
+
+NSA = MLA(512, 64, index_head_dim=128, index_topk=64, packed_rows=True, fp8_index=True)
+V4 = MLA(448, 64, packed_rows=True, rope_in_value=True)
+DECODE, MIXED = ((1, 300), (1, 1), (1, 77)), ((40, 170), (1, 90), (3, 3))
+LARGE = ((1, 20_000), (150, 5000), (70, 70))
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    format: object
+    kv_dtype: str
+    heads: int
+    seqs: tuple[tuple[int, int], ...] = MIXED
+    """(queries, keys)"""
+    page_size: int = 16
+    lists: int = 0
+    window: int | None = None
+    sinks: bool = False
+    top_k: TopK = TopK(50)  # noqa: RUF009
+    backends: tuple[str, ...] = ("xla", "gpu")
+
+
+class Problem:
+    """The second of two layers, on shuffled pages, with two tokens and a sequence of padding."""
+
+    def __init__(self, case):
+        self.case, self.rng, size = case, np.random.default_rng(0), case.page_size
+        queries, self.lens = np.array([*case.seqs, (0, 0)], np.int32).T
+        table = np.arange(len(queries) * -(-max(self.lens) // size), dtype=np.int32)
+        table = self.rng.permutation(table).reshape(len(queries), -1)
+        sizes = {"num_layers": 2, "num_pages": table.size, "page_size": size}
+        self.layout = pool_layout(case.format, kv_dtype=case.kv_dtype, platform="gpu", **sizes)
+        self.slots = [
+            (table[row, np.arange(n) // size] + table.size) * size + np.arange(n) % size
+            for row, n in enumerate(self.lens)
+        ]
+        starts, order = np.cumsum([0, *queries], dtype=np.int32), np.arange(len(queries), dtype="i")
+        self.batch = RaggedBatch(table, order, self.lens, starts, int(queries.max()))
+        self.tokens = [(s, n - q + i) for s, (q, n) in enumerate(case.seqs) for i in range(q)]
+        self.num_tokens = len(self.tokens) + 2
+
+    def empty(self):
+        shapes = [(self.layout.shape(each), each) for each in self.layout.buffers]
+        return tuple(
+            np.full((shape[0], each.page_bytes), 255, np.uint8).view(each.dtype).reshape(shape)
+            for shape, each in shapes
+        )
+
+    def pages(self, buffers):
+        return LayerPages(buffers, np.int32(self.layout.num_pages), self.layout)
+
+    def draw(self, *shape, padding=0):
+        """Rows of very different sizes, so that a wrong scale shows."""
+        values = self.rng.normal(size=shape) * 2.0 ** self.rng.integers(-3, 2, (*shape[:-1], 1))
+        values *= 2.0 ** (np.arange(shape[-1]) // 16 % 3 - 1)
+        values[len(values) - padding :] = np.nan
+        return values.astype(jnp.bfloat16)
+
+    def fill(self, names):
+        """The pages, and for each field what each sequence's tokens read back as."""
+        slots, buffers, stored = np.concatenate(self.slots), self.empty(), []
+        for name in names:
+            values = self.draw(len(slots), *self.layout.fields[name].shape)
+            buffers, back = _write_and_read(self.layout, buffers, name, slots, values)
+            stored.append(np.split(np.asarray(back, np.float64), self.lens.cumsum()))
+        return self.pages(buffers), stored
+
+    def visible(self, position):
+        return np.arange(max(position + 1 - (self.case.window or position + 1), 0), position + 1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _write_and_read(layout, buffers, name, slots, values):
+    buffers = rows.write_field(layout, buffers, name, slots, values, None)
+    return buffers, rows.read_field(layout, buffers, name, slots)
+
+
+def on_card(*cases):
+    return [dataclasses.replace(case, backends=("gpu",)) for case in cases if PLATFORM == "gpu"]
+
+
+def bound(op):
+    return functools.partial(op, interpret=False)
+
+
+ATTENTION = [
+    Case("fp4-decode", MHA(4, 128, 128), "fp4", 8, DECODE, backends=("xla", "gpu", "sm80")),
+    Case("fp4-window", MHA(1, 128, 64), "fp4", 4, window=70, sinks=True),
+    Case("fp4-latent", MLA(512, 64), "fp4", 4, DECODE),
+    Case("nsa", NSA, "fp8_e4m3", 2),
+    Case("v4-single-rows", V4, "fp8_e4m3", 4, DECODE, page_size=1),
+    Case("chosen-nsa", NSA, "fp8_e4m3", 128, DECODE, lists=1, backends=("xla", "gpu", "sm80")),
+    Case("chosen-v4", V4, "fp8_e4m3", 64, DECODE, page_size=32, lists=1, sinks=True),
+    Case("chosen-latent", MLA(512, 64), "bf16", 16, DECODE, lists=1),
+    Case("chosen-for-all-heads", MHA(2, 64, 64), "bf16", 4, lists=1, window=60),
+    Case("chosen-by-kv-head", MHA(2, 128, 128), "fp4", 4, DECODE, lists=2),
+    Case("chosen-by-query-head", MHA(2, 64, 64), "bf16", 4, DECODE, lists=4),
+    *on_card(
+        Case("fp4-large", MHA(8, 128, 128), "fp4", 32, LARGE),
+        Case("fp4-wide", MHA(2, 256, 256), "fp4", 4, ((1, 9000),) * 9),
+        Case("fp4-narrow", MHA(8, 64, 64), "fp4", 64, ((1, 900),) * 20),
+        Case("chosen-large", NSA, "fp8_e4m3", 128, LARGE, 64, lists=1, top_k=TopK(2048)),
+    ),
+]
+
+
+@pytest.mark.parametrize(("runner", "case"), params(ATTENTION))
+def test_attention(runner, case):
+    problem = Problem(case)
+    heads, rng, count = problem.layout.heads, problem.rng, case.top_k.count
+    pages, stored = problem.fill(heads.field_names)
+    q = problem.draw(problem.num_tokens, case.heads, heads.key_dim, padding=2)
+    sinks = rng.normal(size=case.heads).astype("f") if case.sinks else None
+    options = AttentionOptions(heads.key_dim**-0.5, window=case.window, sinks=sinks)
+    # Lists have gaps, and keys that the token may not see.
+    lists = np.full((len(q), max(case.lists, 1), count), -1, np.int32)
+    expected = np.zeros((len(q), case.heads, heads.value_dim))
+    for token, (seq, position) in enumerate(problem.tokens):
+        for own in lists[token]:
+            own[:] = np.maximum(rng.permutation(max(position + 9, count))[:count] - 4, -1)
+        shares = np.split(np.arange(case.heads), max(case.lists, heads.num_heads))
+        for share in shares:
+            keys, head = problem.visible(position), share[0] * heads.num_heads // case.heads
+            if case.lists:
+                keys = np.intersect1d(keys, lists[token, share[0] * case.lists // case.heads])
+            k, v = stored[0][seq][keys, head], stored[-1][seq][keys, head, : heads.value_dim]
+            weights = np.exp(q[token, share].astype(np.float64) @ k.T * options.scale)
+            total = weights.sum(axis=1) + (np.exp(sinks[share]) if case.sinks else 0)
+            expected[token, share] = weights @ v / np.maximum(total, 1e-300)[:, None]
+
+    def verify(out):
+        errors, sizes = (np.linalg.norm(x, axis=(1, 2)) for x in (out - expected, expected))
+        assert np.all(errors <= 0.015 * sizes), errors / sizes
+
+    if case.lists:
+        arguments = q, pages, problem.batch, lists, options
+        runner.check(verify, bound(decoded.selected_attention), *arguments)
+    else:
+        runner.check(verify, bound(decoded.coded_attention), q, pages, problem.batch, options)
+
+
+WRITES = [Case("fp4", MHA(2, 128, 64), "fp4", 0), Case("nsa", NSA, "fp8_e4m3", 0)]
+
+
+@pytest.mark.parametrize(("runner", "case"), params(WRITES))
+def test_a_write_stores_the_bytes_of_its_format(runner, case):
+    problem = Problem(case)
+    layout, slots = problem.layout, np.int32([*problem.slots[1], -1, -1])
+    expected, kv = problem.empty(), []
+    for name in layout.heads.field_names:
+        kv.append(problem.draw(len(slots), *layout.fields[name].shape, padding=2))
+        expected = _write_and_read(layout, expected, name, slots, kv[-1])[0]
+
+    def verify(buffers):
+        for actual, wanted in zip(buffers, jax.device_get(expected), strict=True):
+            assert_same_bits(actual, wanted)
+
+    runner.check(
+        verify, bound(decoded.write_coded), problem.pages(problem.empty()), slots, kv, None
+    )
+
+
+SELECTIONS = [
+    Case("fp8", NSA, "fp8_e4m3", 20),
+    Case("unordered", NSA, "fp8_e4m3", 16, ((1, 4500), (1, 3)), 64, top_k=TopK(600, ordered=False)),
+    Case("bf16-window", IndexKeys(64, 8), "bf16", 4, window=70, top_k=TopK(9)),
+    *on_card(
+        Case("large", NSA, "fp8_e4m3", 64, LARGE, 64, top_k=TopK(2048)),
+        Case("wide", IndexKeys(256, 8), "bf16", 8, LARGE, top_k=TopK(512, ordered=False)),
+    ),
+]
+
+
+@pytest.mark.parametrize(("runner", "case"), params(SELECTIONS))
+def test_selection(runner, case):
+    problem = Problem(case)
+    pages, (keys,) = problem.fill(["index"])
+    q = problem.draw(problem.num_tokens, case.heads, keys[0].shape[1], padding=2)
+    weights = problem.rng.normal(size=q.shape[:2]).astype("f")
+    # The first token's scores all tie, and half of the second's do.
+    weights[0], weights[1, 1:], weights[1, 0] = 0, 0, -1
+
+    def verify(chosen):
+        assert (chosen[len(problem.tokens) :] == -1).all()
+        for token, (seq, position) in enumerate(problem.tokens):
+            scores = weights[token] @ np.maximum(q[token].astype(np.float64) @ keys[seq].T, 0)
+            visible = problem.visible(position)
+            best = visible[np.argsort(-scores[visible], kind="stable")[: case.top_k.count]]
+            own, rest = np.split(chosen[token, 0], [len(best)])
+            assert (rest == -1).all()
+            assert len(np.intersect1d(own, visible)) == len(own)
+            found = scores[own] if case.top_k.ordered else np.sort(scores[own])[::-1]
+            np.testing.assert_allclose(found, scores[best], atol=1e-5 * np.abs(scores).max())
+            assert token > 1 or set(own[scores[own] == 0]) == set(best[scores[best] == 0])
+
+    arguments = (
+        q,
+        pages,
+        problem.batch,
+        weights,
+        case.top_k,
+        AttentionOptions(1.0, window=case.window),
+    )
+    runner.check(verify, bound(decoded.select_tokens), *arguments)
