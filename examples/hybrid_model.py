@@ -60,13 +60,13 @@ def forward(cache: kvjax.KVCache, inputs: kvjax.StepInputs) -> tuple[jax.Array, 
 
 
 def main() -> None:
-    plan = kvjax.plan(spec, "1MiB", page_size=4, kv_dtype="float32", max_running_requests=4)
+    # The ops can also store states from the middle of a step, for later requests to start from.
+    plan = kvjax.plan(spec, "1MiB", page_size=4, kv_dtype="float32", checkpoints_in_step=True)
     cache, manager = kvjax.KVCache.create(plan), kvjax.CacheManager(plan)
     outputs = []
     for _ in range(2):
         seq = manager.admit(range(43))
         while seq.num_computed < seq.num_tokens:
-            # chunk_len stops where the recurrent state can be kept for later requests.
             step = manager.prepare([seq], [manager.chunk_len(seq, 16)])
             last, cache = forward(cache, step.inputs)
             manager.commit(step)

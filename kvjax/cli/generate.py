@@ -184,7 +184,7 @@ def _plan(model: "Llama", lengths: list[int], **options: Any) -> "kvjax.Plan":
         options["max_step_tokens"] = min(needed, 256 if jax.default_backend() == "cpu" else 2048)
     if options["memory"] is None:
         options["mem_fraction_static"] = 0.88  # Of the device's memory, which `plan` then reads.
-    return kvjax.plan(spec, max_total_tokens=needed, **options)
+    return kvjax.plan(spec, max_total_tokens=needed, checkpoints_in_step=True, **options)
 
 
 def _engine(

@@ -77,6 +77,9 @@ def plan(
     ] = None,
     max_mamba_cache_size: Annotated[str | None, _count("Recurrent states.", _HYBRID)] = None,
     states_per_request: Annotated[int | None, _option("Default: 3 with reuse.", _HYBRID)] = None,
+    fixed_state_pool: Annotated[
+        bool, _option("Keep recurrent state apart from KV, even without a size.", _HYBRID)
+    ] = False,
     max_encoder_len: Annotated[str | None, _count("The longest encoder output.", _HYBRID)] = None,
     num_draft_tokens: Annotated[int, _option("Drafts per sequence and step.", _SPECIAL)] = 0,
     draft: Annotated[

@@ -54,6 +54,7 @@ class Scheduler:
     def __init__(self, manager: kvjax.CacheManager, stats: EngineStats) -> None:
         self.manager, self.plan, self.stats = manager, manager.plan, stats
         self._step_tokens = max(b.num_tokens for b in self.plan.buckets if b.kind == "extend")
+        self._has_states = any(group.retention.is_state for group in self.plan.groups)
         self.waiting: collections.deque[list[Request]] = collections.deque()
         """The samples of each prompt that has not been admitted."""
         self.retracted: list[Job] = []
@@ -88,12 +89,14 @@ class Scheduler:
         while budget > 0 and (new := self._start_next()):
             self.running.append(new)
             budget -= new.todo
+        if self.waiting and self._has_states:
+            self._announce_branch(self.waiting[0][0])
 
     def _start_next(self) -> Job | None:
         try:
             if self.retracted:
                 return self._resume(self.retracted[-1])
-            if not self.waiting or self._prefix_is_coming(self.waiting[0][0]):
+            if not self.waiting or self._prefill_ahead_of(self.waiting[0][0]):
                 return None
             return self._admit(*self.waiting[0])
         except kvjax.TooManySequencesError:
@@ -120,16 +123,23 @@ class Scheduler:
             return None
         return self.retracted.pop()
 
-    def _prefix_is_coming(self, request: Request) -> bool:
-        """Whether a running prefill is about to cache more of this prompt."""
+    def _prefill_ahead_of(self, request: Request) -> Job | None:
+        """A running prefill that is about to cache more of this prompt."""
         prompt, stride = request.prompt_ids, max(self.plan.page_size, MIN_TOKENS_WORTH_WAITING)
         for job in self.running if self.manager.reuse and max_cached(request) is None else ():
             other, done = job.request, job.seq.num_computed
             end = done - done % self.plan.page_size + stride
             fits = end < len(prompt) and end <= len(other.prompt_ids) and other.salt == request.salt
             if fits and np.array_equal(prompt[:end], other.prompt_ids[:end]):
-                return True
-        return False
+                return job
+        return None
+
+    def _announce_branch(self, request: Request) -> None:
+        """Have such a prefill keep its state where this prompt will leave it."""
+        if job := self._prefill_ahead_of(request):
+            size = min(len(request.prompt_ids) - 1, len(job.request.prompt_ids))
+            differs = request.prompt_ids[:size] != job.request.prompt_ids[:size]
+            self.manager.expect_branch(job.seq, int(differs.argmax()) if differs.any() else size)
 
     def _fork(self, job: Job) -> None:
         while job.forks:

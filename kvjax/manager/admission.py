@@ -7,7 +7,7 @@ import numpy as np
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager import lookahead
 from kvjax.planning.limits import MAX_INDEX, check_int
-from kvjax.planning.plans import Plan
+from kvjax.planning.plans import Plan, states_held
 from kvjax.prefix.identity import (
     Content,
     EncoderInput,
@@ -27,9 +27,10 @@ _PLAIN = Identity(namespace(None, None, None), (), {}, 0, 0)
 class Admission:
     """`lag` is that of `Sharing`: it decides how many window pages a sequence keeps."""
 
-    def __init__(self, plan: Plan, tree: Tree, lag: int) -> None:
+    def __init__(self, plan: Plan, tree: Tree, lag: int, reuse: bool) -> None:
         self.plan, self.tree, self.lag = plan, tree, lag
         self._longest_accepted, self._is_causal = 0, plan.causal
+        self._states_held = states_held(reuse, plan.num_draft_tokens)
 
     def identity(
         self,
@@ -109,6 +110,7 @@ class Admission:
                 for rule in self.tree.rules
                 if rule.arena is arena
             )
+            needed += sum(min(self._states_held, g.capacity) * g.span for g in arena.guests)
             if (most := int(np.max(needed))) > arena.free.capacity:
                 raise InvalidArgumentError(
                     f"A prompt of {num_tokens} tokens needs {most} pages of {arena.name!r}, and "

@@ -10,8 +10,9 @@ from kvjax.allocators.free_list import Pages
 from kvjax.errors import AuditError
 from kvjax.manager.sequence import SequenceState
 from kvjax.manager.work import Work
+from kvjax.prefix.arenas import Arena
 from kvjax.prefix.nodes import Node
-from kvjax.prefix.rules.base import Arena, Rule
+from kvjax.prefix.rules.base import Rule
 from kvjax.prefix.tree import Tree
 
 
@@ -62,6 +63,10 @@ def _claims(
 def _check_owners(arena: Arena, claims: list[Claim]) -> None:
     owners = [(str(claim.owner), np.array(claim.pages)) for claim in claims if claim.pages]
     owners.append(("the free list", arena.free.peek()))
+    for guest in arena.guests:
+        is_assembled = np.ones(guest.capacity + 1, np.bool_)
+        is_assembled[[0, *np.setdiff1d(guest.peek(), guest.idle)]] = False
+        owners.append(("the recurrent states", guest.pages[is_assembled].ravel()))
     pages, capacity = np.concatenate([own for _, own in owners]), arena.free.capacity
     if len(outside := pages[(pages < 1) | (pages > capacity)]):
         page, problem = int(outside[0]), f"is outside 1..{capacity}"

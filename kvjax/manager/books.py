@@ -41,7 +41,7 @@ class Books(NamedTuple):
     def fingerprint(self) -> int:
         tree, digest = self.tree, xxhash.xxh3_64()
         for arena in tree.arenas:
-            digest.update(arena.free.peek().tobytes())
+            digest.update(arena.free_pages().tobytes())
         for seq in self.rows.running():
             digest.update(repr((seq.row, seq.computed, seq.holdings.by_rule)).encode())
             digest.update(seq.identity.namespace + seq.ids())

@@ -17,7 +17,7 @@ class StepFields(NamedTuple):
     """The fields of a packed step. Unused room is zero.
 
     `T` tokens, `B` sequences, `G` tables (the groups other than state groups, in plan order),
-    `S` state groups, `D` drafts. A field that the bucket does not need is empty.
+    `S` state groups, `D` drafts, `C` checkpoints. A field that the bucket does not need is empty.
     """
 
     counts: Any
@@ -44,6 +44,13 @@ class StepFields(NamedTuple):
     the same as doing them in order."""
     state_slots: Any
     """[S, 2, B]: the slot to read (0 for a fresh, all-zero state), then the slot to write."""
+    slot_pages: Any
+    """[S, slots, 1 + state_span] if states span pages: a slot whose pages the device lacks, then
+    those pages. There is room for every slot that the step reads or writes."""
+    checkpoint_lens: Any
+    """[B, C]: after how many of its tokens in this step a sequence's state is also stored."""
+    checkpoint_slots: Any
+    """[S, B, C]: where those states go."""
     draft_lens: Any
     """[B] if D: how many of each sequence's last tokens are drafts."""
     draft_slots: Any
@@ -100,6 +107,7 @@ class FieldMap(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def field_map(bucket: Bucket) -> FieldMap:
     seqs, tables, drafts = bucket.num_seqs, bucket.num_tables, bucket.num_drafts
+    num_slots = seqs * (2 + drafts + bucket.num_checkpoints) if bucket.state_span else 0
     shapes = StepFields(
         counts=(3,),
         rows=(seqs,),
@@ -112,6 +120,9 @@ def field_map(bucket: Bucket) -> FieldMap:
         copies=(tables, 2, bucket.num_copies),
         moves=(tables, 2, bucket.num_moves),
         state_slots=(bucket.num_states, 2, seqs),
+        slot_pages=(bucket.num_states, num_slots, 1 + bucket.state_span),
+        checkpoint_lens=(seqs, bucket.num_checkpoints),
+        checkpoint_slots=(bucket.num_states, seqs, bucket.num_checkpoints),
         draft_lens=(seqs if drafts else 0,),
         draft_slots=(bucket.num_states, seqs, drafts),
         draft_parents=(seqs, drafts if bucket.has_trees else 0),

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from kvjax.allocators.free_list import FreeList
 from kvjax.errors import InvalidArgumentError, OutOfPagesError, SequenceError
 from kvjax.manager import branching
 from kvjax.manager.admission import Admission
@@ -14,6 +13,7 @@ from kvjax.manager.audit import audit
 from kvjax.manager.books import Books, Weights
 from kvjax.manager.drafts import PerSequence
 from kvjax.manager.guard import Guard, Guarded, exclusive, mending
+from kvjax.manager.lookahead import last_boundary
 from kvjax.manager.loops import read_num_steps
 from kvjax.manager.open_steps import OpenSteps
 from kvjax.manager.order import StepLog
@@ -21,10 +21,11 @@ from kvjax.manager.overlap import Overlap
 from kvjax.manager.sequence import Members, Rows, Sequence, SequenceState, as_list, check_distinct
 from kvjax.manager.sharing import Sharing
 from kvjax.manager.stats import Counters, Stats, snapshot
-from kvjax.manager.step import Step, work_of
+from kvjax.manager.step import Step, closed_error, work_of
 from kvjax.manager.stepper import Stepper
 from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
+from kvjax.prefix.arenas import make_arenas
 from kvjax.prefix.identity import Content, EncoderInput, Label, encode_label
 from kvjax.prefix.nodes import NEVER
 from kvjax.prefix.policies import DEFAULT_POLICY, make_policy
@@ -74,7 +75,7 @@ class CacheManager(Guarded):
         self._plan, self._weights = plan, Weights(weight_version)
         self._tree = tree = Tree(
             plan.groups,
-            lambda: [(arena.name, FreeList(arena.num_pages)) for arena in plan.arenas],
+            lambda: make_arenas(plan.arenas),
             make_policy(policy, plan.page_size, plan.max_total_tokens),
             plan.page_size,
             plan.pair_keys,
@@ -83,7 +84,7 @@ class CacheManager(Guarded):
         self._open, self._overlap = OpenSteps(tree, StepLog()), Overlap(len(rows.states))
         self._sharing = Sharing(tree, rows, self._open, reuse, interval)
         self._stepper = Stepper(self._sharing, self._overlap, guard)
-        self._admission = Admission(plan, tree, self._sharing.lag)
+        self._admission = Admission(plan, tree, self._sharing.lag, reuse)
         self._counters = Counters()
         self._books = Books(
             guard,
@@ -309,14 +310,24 @@ class CacheManager(Guarded):
         self._books.guard.is_changing = True
         branching.truncate(self._sharing, self._overlap, state, length)
 
+    @exclusive
+    def expect_branch(self, seq: Sequence, num_tokens: int) -> None:
+        """Say that other prompts will share just the first `num_tokens` of `seq`.
+
+        When its prefill passes their last whole page, it keeps the states and windows there.
+        """
+        state = self._rows.running_state_of(seq)
+        length = check_int("num_tokens", num_tokens, 0, state.known)
+        state.expected_branch = last_boundary(state.identity.spans, length, self._plan.page_size)
+
     # Steps.
 
     @exclusive
     def chunk_len(self, seq: Sequence, budget: int) -> int:
         """How many tokens `seq` should run next: at least 1, and at most `budget`.
 
-        That is all it has left, except that with recurrent layers a chunk stops on a page boundary
-        or where the prompt left a known prefix, since only a step's last state can be kept.
+        That is all it has left, except that with recurrent layers a chunk stops where a state is
+        worth caching, unless the plan has `checkpoints_in_step`.
 
         Tokens that attend to each other both ways, such as an image's, are never split: a chunk
         stops before them, or if it starts with them takes them all, even beyond `budget`.
@@ -383,7 +394,7 @@ class CacheManager(Guarded):
         """
         work = work_of(step, self._stepper)
         if work.status != "prepared":
-            raise _closed(step, work.status)
+            raise closed_error(step, work.status)
         self._stepper.commit(work, accepted, sampled)
         self._counters.num_steps += 1
 
@@ -392,7 +403,7 @@ class CacheManager(Guarded):
         """Give back the pages of a step that will not run. Cancelling it again does nothing."""
         work = work_of(step, self._stepper)
         if work.status == "committed":
-            raise _closed(step, work.status)
+            raise closed_error(step, work.status)
         self._books.guard.is_changing = True
         self._open.cancel(work, may_have_run=step.begun_in_torch)
 
@@ -455,7 +466,7 @@ class CacheManager(Guarded):
     @exclusive
     def free_pages(self, arena: int) -> np.ndarray:
         """The free pages of `plan.arenas[arena]`."""
-        return self._tree.arenas[arena].free.peek()
+        return self._tree.arenas[arena].free_pages()
 
     @exclusive
     def page_table(self, seq: Sequence, group: int) -> np.ndarray:
@@ -477,12 +488,3 @@ class CacheManager(Guarded):
 
 def books_of(manager: CacheManager) -> Books:
     return manager._books
-
-
-def _closed(step: Step, status: str) -> SequenceError:
-    if status == "committed":
-        return SequenceError(f"{step} was committed already.")
-    return SequenceError(
-        f"{step} was cancelled, by cancel() or by preparing one of its sequences again. "
-        "To overlap steps, commit each as soon as it is dispatched."
-    )

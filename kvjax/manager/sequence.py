@@ -10,7 +10,7 @@ import numpy as np
 
 from kvjax.allocators.free_list import Pages
 from kvjax.errors import SequenceError, TooManySequencesError
-from kvjax.planning.plans import Plan
+from kvjax.planning.plans import Plan, states_held
 from kvjax.prefix.holdings import Holdings
 from kvjax.prefix.identity import Identity
 from kvjax.prefix.keys import PrefixKey
@@ -52,6 +52,7 @@ class SequenceState:
         "_later_ids",
         "branch_at",
         "checkpoint_len",
+        "expected_branch",
         "handle",
         "has_old_kv",
         "holdings",
@@ -95,8 +96,8 @@ class SequenceState:
         """What the eviction policy credits its new nodes with."""
         self.prefill_end = 0
         """Up to this length, it publishes after every step."""
-        self.branch_at = 0
-        """The length at which its prompt left a known prefix, or 0."""
+        self.branch_at = self.expected_branch = 0
+        """The lengths at which its prompt left a known prefix, and another is said to; or 0."""
         self.checkpoint_len = 0
         """The length of the saved states that are not in the tree yet, or 0."""
 
@@ -366,9 +367,8 @@ class Rows:
         """Steady rows that end on a checkpoint, and so take a new state slot with their page."""
         arenas = [plan.arenas[g.arena] for g in plan.groups if g.retention.is_state]
         room = min((arena.num_pages - 1 for arena in arenas), default=0)
-        self.saves_every_page = reuse and room >= (3 + plan.num_draft_tokens) * count
-        """Whether a sequence keeps the state of its last page boundary until it passes the next.
-        With its live state and the one that a step writes, that takes three slots."""
+        self.saves_every_page = reuse and room >= states_held(reuse, plan.num_draft_tokens) * count
+        """Whether a sequence keeps the state of its last page boundary until it passes the next."""
         self.page_lists: list[list[Any]] = [[None] * count for _ in plan.groups]
         """By rule and row: the sequence's list of pages, if the rule is a paged one."""
         self.recent_ids = np.zeros((count, _ROW_WIDTH), np.int32)

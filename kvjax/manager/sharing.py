@@ -51,6 +51,7 @@ class Sharing:
         self.can_checkpoint = bool(tree.states) and all(
             rule.arena.free.capacity >= 2 * rule.width for rule in tree.states
         )
+        self.checkpoints_in_step = self.can_checkpoint and rows.plan.checkpoints_in_step
         rope_len = rows.plan.fixed_rope_len or NEVER
         self.rope_len = rope_len if rope_len < rows.plan.context_len else NEVER
         """A sequence longer than this rotates its keys as no shorter one does."""
@@ -148,10 +149,12 @@ class Sharing:
             # With causal=False, a step of several later tokens would let them see each other.
             return max(spans[0][1] - start, 1)
         end = min(start + budget, max(known, start + 1))
-        if self.can_checkpoint and seq.publishes and end <= seq.prefill_end:
+        must_stop = self.can_checkpoint and not self.checkpoints_in_step
+        if must_stop and seq.publishes and end <= seq.prefill_end:
             # The last state that the same prompt could reuse, or, short of it, the last whole page.
             last = min(end, known - 1) // self.page_size * self.page_size
-            end = seq.branch_at if start < seq.branch_at <= end else last if start < last else end
+            stops = [stop for stop in (seq.branch_at, seq.expected_branch) if start < stop <= end]
+            end = min(stops, default=last if start < last else end)
         return chunk_end(spans, start, end) - start
 
     # Publishing.
@@ -204,7 +207,7 @@ class Sharing:
         holdings = seq.holdings
         if not seq.publishes or holdings.locked is not holdings.anchor:
             return
-        length, path = seq.num_final(), []
+        length, path, old_end = seq.num_final(), [], holdings.anchor.end
         if length > seq.shareable:
             length = seq.shareable
         if (end := length // self.page_size) > holdings.anchor.end:
@@ -212,6 +215,9 @@ class Sharing:
             path = holdings.publish(
                 seq.key(holdings.anchor.end, end), seq.uses, seq.identity.priority
             )
+        if old_end < (column := seq.expected_branch // self.page_size) <= end:
+            path.append(self.tree.node_ending_at(holdings.anchor, column))
+            path[-1].is_branch = True
         if 0 < seq.checkpoint_len <= length:
             path.append(holdings.publish_saved_states(seq.checkpoint_len // self.page_size))
             seq.checkpoint_len = 0

@@ -8,7 +8,10 @@ from kvjax.prefix.tree import Tree
 
 @dataclasses.dataclass(frozen=True)
 class GroupStats:
-    """One group's pages. Groups that share a free list report the same capacity and free pages."""
+    """One group's pages. Groups that share a free list report the same capacity and free pages.
+
+    A state group counts states. If they span pages of KV, it reports how many those would hold.
+    """
 
     capacity: int
     free: int
@@ -91,7 +94,7 @@ def snapshot(tree: Tree, num_running: int, counters: Counters, tiers: TierStats 
     groups = {
         group.name: GroupStats(
             capacity=rule.arena.free.capacity,
-            free=rule.arena.free.num_free,
+            free=rule.arena.num_free,
             pinned=(rule.num_taken - tree.num_evictable(rule)) // rule.width,
             evictable=tree.num_evictable(rule) // rule.width,
             evicted=rule.num_evicted // rule.width,

@@ -175,6 +175,15 @@ def work_of(step: Step, stepper: Stepper) -> Work:
     return step._work
 
 
+def closed_error(step: Step, status: str) -> SequenceError:
+    if status == "committed":
+        return SequenceError(f"{step} was committed already.")
+    return SequenceError(
+        f"{step} was cancelled, by cancel() or by preparing one of its sequences again. "
+        "To overlap steps, commit each as soon as it is dispatched."
+    )
+
+
 def stack_inputs(steps: Iterable[Step]) -> StepInputs:
     """Pad the steps of data-parallel replicas to one bucket, and stack them in that order."""
     steps = list(steps)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from kvjax.errors import InvalidArgumentError, UnsupportedError
+from kvjax.manager import checkpoints
 from kvjax.manager.buckets import BucketIndex, Needs
 from kvjax.manager.drafts import PerSequence, read_accepted, read_drafts
 from kvjax.manager.guard import Guard
@@ -59,7 +60,7 @@ class Stepper:
 
         short = []
         for arena, count in work.count_wanted(tree).items():
-            if count > arena.free.num_free:
+            if count > arena.free.num_free and count > arena.num_free:
                 returned = sum(old.count_held(tree)[arena] for old in replaced) if replaced else 0
                 check_available(tree, arena, count, returned)
                 short.append((arena, count))
@@ -79,6 +80,10 @@ class Stepper:
         for chunk in work.chunks if self.sharing.rope_len != NEVER else ():
             if max(chunk.reserved_end, self.rows.known[chunk.seq.row]) > self.sharing.rope_len:
                 chunk.seq.shareable = min(chunk.seq.shareable, chunk.start)
+        if self.sharing.checkpoints_in_step and work.chunks:
+            checkpoints.reserve(tree, work.chunks)
+        if tree.states:
+            work.find_unsent_slots(tree)
         stamp: tuple[int, ...] = ()
         if size:
             stamp, work.number = self.open.log.stamp(), self.open.log.number
@@ -97,6 +102,8 @@ class Stepper:
             paths = read_accepted(accepted, work.drafts, len(work.rows), num_drafts)
         self.guard.is_changing = True
         self.open.close(work, "committed")
+        for _, slots, sent in work.sent_slots:
+            slots.mark_sent(sent)
         if work.steady is not None:
             self._commit_steady(work, *work.steady)
         for chunk in work.chunks:
@@ -167,6 +174,8 @@ class Stepper:
         if chunk.num_columns * size >= length + size:  # Rejected drafts may have filled a page.
             holdings.trim(holdings.anchor.end, seq.num_columns())
         sharing.after_commit(seq, chunk.start, checkpoint_len)
+        if sharing.checkpoints_in_step:
+            checkpoints.publish(self.tree, chunk)
         if self.tree.local:
             length -= sharing.lag
             holdings.slide((min(length, seq.moves.targets[0]) if seq.moves else length) // size)

@@ -64,6 +64,9 @@ def pack(
     if tree.states:
         _pack_states(work, tree, rows, packed, layout)
     inputs = StepInputs(packed, layout.bucket)
+    for number, slots, sent in work.sent_slots:
+        changed, ids = inputs.field("slot_pages")[number, : len(sent)], list(sent)
+        changed[:, 0], changed[:, 1 : 1 + slots.span] = ids, slots.pages[ids]
     if shared.size and layout.bucket.shares_prefixes:
         inputs.field("shared")[:, :size] = shared
     if kind in ("wide", "image") or work.drafts or work.num_steps or tree.encoders:
@@ -184,6 +187,12 @@ def _pack_states(work: Work, tree: Tree, rows: Rows, packed: np.ndarray, layout:
                 if chunk.num_drafts:
                     first = at.draft_slots + (group * num_seqs + i) * layout.bucket.num_drafts
                     cells[first : first + chunk.num_drafts] = targets[1:]
+                if count := len(chunk.checkpoints):
+                    room, saved = layout.bucket.num_checkpoints, chunk.checkpoint_slots[rule.index]
+                    first = at.checkpoint_slots + (group * num_seqs + i) * room
+                    cells[first : first + count] = saved[j :: rule.width]
+                    first = at.checkpoint_lens + i * room
+                    packed[first : first + count] = [n - chunk.start for n in chunk.checkpoints]
             group += 1
 
 

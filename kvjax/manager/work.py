@@ -14,14 +14,17 @@ from typing import Any
 import numpy as np
 
 from kvjax.allocators.free_list import Pages
+from kvjax.allocators.state_slots import StateSlots
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager import lookahead
 from kvjax.manager.drafts import NO_DRAFTS, Drafts
 from kvjax.manager.overlap import NO_SOURCE, Overlap
 from kvjax.manager.sequence import ONE, Members, Rows, SequenceState
 from kvjax.planning.limits import check_int
+from kvjax.prefix.arenas import Arena
+from kvjax.prefix.eviction import demand_by_home
 from kvjax.prefix.nodes import NO_PAGES
-from kvjax.prefix.rules.base import Arena, Rule, Write
+from kvjax.prefix.rules.base import Rule, Write
 from kvjax.prefix.tokens import as_int32
 from kvjax.prefix.tree import Tree
 
@@ -34,6 +37,8 @@ class Chunk(Write):
 
     __slots__ = (
         "base",
+        "checkpoint_slots",
+        "checkpoints",
         "drafts",
         "end",
         "fresh",
@@ -65,6 +70,19 @@ class Chunk(Write):
         self.wanted: list[int] = []
         self.fresh: list[Pages] = []
         """By rule, as is `wanted`."""
+        self.checkpoints: list[int] = []
+        """The lengths between `start` and `base` at which the step stores states too."""
+        self.checkpoint_slots: dict[int, Pages] = {}
+        """By state rule."""
+
+    def add_checkpoint(self, length: int, slots: dict[int, Pages]) -> None:
+        self.checkpoints.append(length)
+        for rule, own in slots.items():
+            self.checkpoint_slots[rule] = self.checkpoint_slots.get(rule, NO_PAGES) + own
+
+    def owned(self, rule: int) -> Pages:
+        """The pages that the step has taken for it."""
+        return self.fresh[rule] + self.checkpoint_slots.get(rule, NO_PAGES)
 
     def has_image(self) -> bool:
         """Whether some of its tokens attend to later ones, in a model that is otherwise causal."""
@@ -103,6 +121,8 @@ class Work:
     """Those of them that also move to a new state slot, and so leave a checkpoint behind."""
     withdrawn: frozenset[int] = frozenset()
     """The indices of the sequences that have been released or retracted since."""
+    sent_slots: Sequence[tuple[int, StateSlots, dict[int, int]]] = ()
+    """The slots whose pages it uploads, after their state group's number and their free list."""
 
     def __init__(
         self,
@@ -199,6 +219,7 @@ class Work:
         return self.growing if rule.is_paged else self.renewing if rule.retention.is_state else ()
 
     def count_wanted(self, tree: Tree) -> dict[Arena, int]:
+        """The fresh pages, by home."""
         demand: dict[Arena, int] = {}
         for rule in tree.rules:
             total = len(self.takers(rule)) * rule.width
@@ -206,7 +227,7 @@ class Work:
                 count = rule.num_wanted(chunk.seq.holdings.by_rule[rule.index], chunk)
                 chunk.wanted.append(count)
                 total += count
-            demand[rule.arena] = demand.get(rule.arena, 0) + total
+            demand[rule.home] = demand.get(rule.home, 0) + total * rule.span
         return demand
 
     def take_pages(self, tree: Tree) -> None:
@@ -218,14 +239,19 @@ class Work:
                 count = chunk.wanted[rule.index]
                 chunk.fresh.append(rule.take(count) if count else NO_PAGES)
 
-    def fresh_pages(self, rule: int) -> Pages:
-        return sum((chunk.fresh[rule] for chunk in self.chunks), self.grown[rule])
+    def find_unsent_slots(self, tree: Tree) -> None:
+        # A group whose states span pages is alone in its arena, and so in its rule.
+        for number, state in enumerate(tree.states):
+            if (slots := state.arena.slots) is not None and slots.unsent:
+                read = (chunk.seq.holdings.by_rule[state.index].pages for chunk in self.chunks)
+                used = itertools.chain(self.fresh_pages(state.index), *read)
+                self.sent_slots = [*self.sent_slots, (number, slots, slots.unsent_among(used))]
 
-    def count_held(self, tree: Tree) -> collections.Counter[Arena]:
-        held: collections.Counter[Arena] = collections.Counter()
-        for rule in tree.rules:
-            held[rule.arena] += len(self.fresh_pages(rule.index))
-        return held
+    def fresh_pages(self, rule: int) -> Pages:
+        return sum((chunk.owned(rule) for chunk in self.chunks), self.grown[rule])
+
+    def count_held(self, tree: Tree) -> dict[Arena, int]:
+        return demand_by_home(tree.rules, (len(self.fresh_pages(r.index)) for r in tree.rules))
 
     def free_pages(self, tree: Tree) -> None:
         for rule in reversed(tree.rules):
@@ -244,7 +270,7 @@ class Work:
             if chunk.index == index:
                 self.chunks.remove(chunk)
                 for rule in tree.rules:
-                    rule.give(chunk.fresh[rule.index])
+                    rule.give(chunk.owned(rule.index))
                 return
         assert self.steady is not None
         self._narrow_steady(self.steady[0] != self.rows[index])

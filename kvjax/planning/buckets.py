@@ -13,6 +13,8 @@ MIN_SHARED_SEQS = 8
 """Below this many sequences, reading a shared prefix once saves less than merging costs."""
 USUAL_STEP_TOKENS = 16_384
 """Larger steps gain no speed, and their activations can exceed the memory that is left."""
+MAX_CHECKPOINTS = 4
+"""How many states a step can store from the middle of one sequence's tokens."""
 
 
 def record_size(platform: str) -> int:
@@ -51,6 +53,10 @@ class Bucket:
     has_encoder: bool = dataclasses.field(default=False, repr=False)
     owner: tuple[int, ...] = dataclasses.field(default=(), repr=False)
     """The plan's sizes, so that a cache can refuse a step that was prepared for another."""
+    num_checkpoints: int = dataclasses.field(default=0, repr=False)
+    """Room for states from the middle of each sequence's tokens."""
+    state_span: int = dataclasses.field(default=0, repr=False)
+    """The most pages of KV that a state spans; 0 if states have arrays of their own."""
 
     def __hash__(self) -> int:
         # A bucket is hashed for every call of a jitted step, and to find a step's fields.
@@ -89,6 +95,8 @@ class StepLimits:
     max_decode_steps: int = 1
     allows_trees: bool = True
     has_images: bool = False
+    state_span: int = 0
+    checkpoints_in_step: bool = False
     owner: tuple[int, ...] = ()
 
 
@@ -156,6 +164,8 @@ def _bucket(limits: StepLimits, kind: BucketKind, num_tokens: int, num_seqs: int
         num_drafts=0 if is_decode else limits.num_draft_tokens,
         has_encoder=limits.has_encoder,
         owner=limits.owner,
+        num_checkpoints=MAX_CHECKPOINTS if limits.checkpoints_in_step and not is_decode else 0,
+        state_span=limits.state_span,
     )
     if kind in ("decode", "shared_decode", "extend"):
         return bucket

@@ -64,6 +64,8 @@ class PlanOptions:
     mamba_full_memory_ratio: Fraction | None = None
     max_mamba_cache_size: int | None = None
     states_per_request: int | None = None
+    fixed_state_pool: bool = False
+    checkpoints_in_step: bool = False
     num_draft_tokens: int = 0
     draft: ModelSpec | Literal["mtp"] | None = None
     pair_keys: bool | None = None
@@ -114,6 +116,13 @@ class PlanOptions:
                     f"{name}={getattr(self, name)} is less than one page of {self.page_size} "
                     "tokens. Raise it or lower page_size."
                 )
+
+    @property
+    def keeps_states_apart(self) -> bool:
+        """Whether recurrent state gets a pool of its own, even where it could share KV's."""
+        sizes = self.mamba_full_memory_ratio, self.max_mamba_cache_size, self.states_per_request
+        # A stage may have states and no KV, and all stages follow one manager.
+        return self.fixed_state_pool or any(sizes) or self.pp > 1
 
     @property
     def budget_bytes(self) -> int | None:

@@ -13,10 +13,11 @@ from kvjax.planning.layers import LayerSpec
 from kvjax.planning.layout import PoolLayout, pool_layout, table_shape
 from kvjax.planning.limits import MAX_BYTES, MAX_INDEX
 from kvjax.planning.options import PlanOptions
-from kvjax.planning.plans import Arena, Plan
+from kvjax.planning.plans import Arena, Plan, states_held
 from kvjax.planning.sizes import format_bytes
 from kvjax.planning.sizing import FEW_REQUESTS, Counts, Sizer, largest
 from kvjax.planning.spec import ModelSpec
+from kvjax.planning.stripes import Stripes, stripe
 
 _log = logging.getLogger("kvjax.plan")
 
@@ -57,6 +58,8 @@ class Planner:
         self.groups = self.stages[0].groups
         self.scopes = [group.retention.scope for group in self.groups]
         self.layouts = [self._smallest_layouts(stage) for stage in self.stages]
+        self.stripes = {} if options.keeps_states_apart else self._stripes()
+        """By arena, for those whose states lie in pages of KV."""
         self.sizers = list(map(self._sizer, self.stages, self.layouts))
 
     def solve(self) -> Plan:
@@ -108,12 +111,29 @@ class Planner:
             for pool in stage.pools
         ]
 
+    def _stripes(self) -> dict[int, Stripes]:
+        """Lay all states over the first pool of full attention, or none if one does not suit it."""
+        # XLA would copy the pool if a state's write did not have to wait for attention's read.
+        kinds = ({route.format.is_state for route in own.values()} for own in self.stages[0].routes)
+        if "full" not in self.scopes or any(len(each) > 1 for each in kinds):
+            return {}
+        home, layouts = self.groups[self.scopes.index("full")].arena, self.layouts[0]
+        pools, stripes = _pools_by_arena(self.stages[0]), {}
+        for arena in (group.arena for group in self.groups if group.retention.is_state):
+            states, kv = {index: layouts[index] for index in pools[arena]}, pools[home][0]
+            if not (own := stripe(states, layouts[kv], home=home, pool=kv, tp=self.options.tp)):
+                return {}
+            stripes[arena] = own
+        return stripes
+
     def _sizer(self, stage: Stage, layouts: list[PoolLayout]) -> Sizer:
         arena_bytes = [0] * len(self.groups)
         for pool, layout in zip(stage.pools, layouts, strict=True):
             arena_bytes[pool.arena] += -(
                 -layout.page_bytes // (layout.page_size * layout.tokens_per_row)
             )
+        for arena, stripes in self.stripes.items():
+            arena_bytes[arena] = stripes.span * self.options.page_size * arena_bytes[stripes.home]
         return Sizer(
             self.options,
             [group.retention for group in self.groups],
@@ -123,12 +143,31 @@ class Planner:
             is_compressed=any(layout.tokens_per_row > 1 for layout in layouts),
         )
 
-    def _arena_pages(self, counts: Counts) -> list[int]:
-        """The pages of each arena, the reserved one included."""
+    def _nominal_pages(self, counts: Counts) -> list[int]:
+        """The pages of each arena, the reserved one included, if each kept its share for good."""
         pages = [1] * len(self.stages[0].arena_names)
         for group, scope, units in zip(self.groups, self.scopes, counts.units, strict=True):
             pages[group.arena] += units if scope == "state" else units // self.options.page_size
         return pages
+
+    def _arena_pages(self, counts: Counts) -> list[int]:
+        """Likewise, once the states' shares have gone to their home."""
+        pages = self._nominal_pages(counts)
+        for arena, stripes in self.stripes.items():
+            pages[stripes.home] += (pages[arena] - 1) * stripes.span
+        for arena, stripes in self.stripes.items():
+            pages[arena] = 1 + (pages[stripes.home] - 1) // stripes.span
+        return pages
+
+    def _total_tokens(self, counts: Counts) -> int:
+        """Where states share KV's arena, the tokens that fit beside those of one request."""
+        options, pages = self.options, self._nominal_pages(counts)
+        held = states_held(options.reuse, options.num_draft_tokens)
+        spare = sum(max(0, pages[a] - 1 - held) * own.span for a, own in self.stripes.items())
+        num_groups = sum(group.arena == self.groups[0].arena for group in self.groups)
+        most = counts.num_tokens + spare // num_groups * options.page_size
+        cap = options.max_total_tokens or most
+        return min(most, cap - cap % options.page_size)
 
     def _table(self, counts: Counts) -> tuple[int, int, int]:
         """The number of running requests, and the rows and columns of a request table."""
@@ -142,6 +181,8 @@ class Planner:
         num_columns = -(-max(longest + spare, self.max_encoder_len) // options.page_size)
         tokens = [n for n, scope in zip(counts.units, self.scopes, strict=True) if scope != "state"]
         if options.max_running_requests is None and tokens:
+            if self.stripes and options.request_len is None:
+                num_requests = max(num_requests, self.sizers[0].short_requests(counts.units))
             row_bytes = 4 * len(tokens) * num_columns
             page_bytes = max(sizer.total_bytes(counts.units) for sizer in self.sizers)
             affordable = page_bytes // TABLE_SHARE // row_bytes
@@ -163,13 +204,15 @@ class Planner:
         pages = self._arena_pages(counts)
         _, num_rows, num_columns = self._table(counts)
         num_tables = len(self.scopes) - self.scopes.count("state")
-        most = 0
+        most, slot_tables = 0, sum(pages[a] * own.span for a, own in self.stripes.items())
+        entries = num_tables * num_rows * num_columns + slot_tables
         for stage, layouts in zip(self.stages, self.layouts, strict=True):
-            total = 4 * (num_tables * num_rows * num_columns + record_size(self.options.platform))
+            total = 4 * (entries + record_size(self.options.platform))
             for pool, layout in zip(stage.pools, layouts, strict=True):
                 if pages[pool.arena] * layout.num_layers * layout.page_size > MAX_INDEX:
                     return math.inf
-                total += dataclasses.replace(layout, num_pages=pages[pool.arena]).total_bytes
+                if pool.arena not in self.stripes:
+                    total += dataclasses.replace(layout, num_pages=pages[pool.arena]).total_bytes
             most = max(most, total)
         return most
 
@@ -227,7 +270,7 @@ class Planner:
         return self.options.max_step_tokens or default
 
     def _build(self, counts: Counts) -> Plan:
-        options = self.options
+        options, has_states = self.options, "state" in self.scopes
         stage, pages = self.stages[options.pp_rank], self._arena_pages(counts)
         num_requests, num_rows, num_columns = self._table(counts)
         if num_rows * num_columns > MAX_INDEX:
@@ -236,19 +279,18 @@ class Planner:
                 f"{MAX_INDEX:,} entries. Lower max_running_requests or context_len, or raise "
                 "page_size."
             )
+        pools, nominal = _pools_by_arena(stage), self._nominal_pages(counts)
         arenas = tuple(
             Arena(
-                stage.arena_names[arena],
-                num_pages,
-                tuple(index for index, pool in enumerate(stage.pools) if pool.arena == arena),
+                name, pages[i], pools[i], self.stripes.get(i), nominal[i] if self.stripes else None
             )
-            for arena, num_pages in enumerate(pages)
+            for i, name in enumerate(stage.arena_names)
         )
         return Plan(
             page_size=options.page_size,
             context_len=self.context_len,
             max_running_requests=num_requests,
-            max_total_tokens=counts.num_tokens,
+            max_total_tokens=self._total_tokens(counts),
             pools=tuple(self._layouts(stage, pages)),
             arenas=arenas,
             groups=stage.groups,
@@ -271,7 +313,15 @@ class Planner:
             budget_bytes=options.budget_bytes,
             max_decode_steps=options.max_decode_steps,
             lists_all_buckets=options.max_step_tokens is not None,
+            checkpoints_in_step=options.checkpoints_in_step and options.reuse and has_states,
         )
+
+
+def _pools_by_arena(stage: Stage) -> list[tuple[int, ...]]:
+    return [
+        tuple(index for index, pool in enumerate(stage.pools) if pool.arena == arena)
+        for arena in range(len(stage.arena_names))
+    ]
 
 
 def _warn_of_surprises(plan: Plan, options: PlanOptions) -> None:

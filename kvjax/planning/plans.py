@@ -8,6 +8,7 @@ from fractions import Fraction
 
 import xxhash
 
+from kvjax.errors import UnsupportedError
 from kvjax.planning.buckets import Bucket, StepLimits, list_buckets, record_size, usual_buckets
 from kvjax.planning.formats import Format
 from kvjax.planning.layers import LayerSpec
@@ -15,6 +16,7 @@ from kvjax.planning.layout import PoolLayout
 from kvjax.planning.retention import Retention, Scope
 from kvjax.planning.sizes import format_bytes
 from kvjax.planning.spec import ModelSpec
+from kvjax.planning.stripes import Stripes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,11 @@ class Arena:
     """The reserved page 0 included."""
     pools: tuple[int, ...]
     """Indices into `Plan.pools`: the target model's pool, then any draft model's."""
+    stripes: Stripes | None = None
+    """Set if its pages are recurrent states that span pages of another arena. Its pools then have
+    no arrays, and `num_pages` says how many states there could be if there were no KV."""
+    nominal_pages: int | None = None
+    """Where states and KV share memory: this arena's part of it, with requests of usual length."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,6 +101,8 @@ class Plan:
     """The most steps of a loop. With 1 there are no loops."""
     lists_all_buckets: bool = True
     """False if `max_step_tokens` is only what the pool allows."""
+    checkpoints_in_step: bool = False
+    """Whether a step may also store recurrent states from the middle of a sequence's tokens."""
 
     def __hash__(self) -> int:
         # JAX hashes the plan on every call of a jitted step.
@@ -147,8 +156,31 @@ class Plan:
         return sum(not group.retention.is_state for group in self.groups)
 
     @property
+    def shares_arena(self) -> bool:
+        """Whether recurrent states lie in pages of KV, and not in arrays of their own."""
+        return any(arena.stripes for arena in self.arenas)
+
+    @functools.cached_property
+    def pool_stripes(self) -> tuple[Stripes | None, ...]:
+        """By pool: where its states lie, if it has no arrays."""
+        by_pool = {pool: arena.stripes for arena in self.arenas for pool in arena.pools}
+        return tuple(by_pool[pool] for pool in range(len(self.pools)))
+
+    @property
+    def allocated_pools(self) -> dict[int, PoolLayout]:
+        """The pools that have arrays, by index."""
+        return {i: pool for i, pool in enumerate(self.pools) if not self.pool_stripes[i]}
+
+    def table_shape_of(self, group: Group) -> tuple[int, int] | None:
+        """The shape of the group's table. That of states which span pages has a row a slot."""
+        arena = self.arenas[group.arena]
+        if arena.stripes:
+            return arena.num_pages, arena.stripes.span
+        return None if group.retention.is_state else self.table_shape
+
+    @property
     def table_bytes(self) -> int:
-        return 4 * self.num_tables * math.prod(self.table_shape)
+        return 4 * sum(math.prod(self.table_shape_of(group) or [0]) for group in self.groups)
 
     @property
     def record_bytes(self) -> int:
@@ -158,7 +190,8 @@ class Plan:
     @property
     def total_bytes(self) -> int:
         """What `KVCache.create` allocates on each device."""
-        return sum(pool.total_bytes for pool in self.pools) + self.table_bytes + self.record_bytes
+        pools = self.allocated_pools.values()
+        return sum(pool.total_bytes for pool in pools) + self.table_bytes + self.record_bytes
 
     @property
     def bytes_per_token(self) -> int:
@@ -205,6 +238,8 @@ class Plan:
             max_decode_steps=self.max_decode_steps,
             allows_trees=self.allows_trees,
             has_images=self.bidirectional_images,
+            state_span=max((a.stripes.span for a in self.arenas if a.stripes), default=0),
+            checkpoints_in_step=self.checkpoints_in_step,
             owner=(self._fingerprint(),),
         )
         return list_buckets(limits)
@@ -224,6 +259,33 @@ class Plan:
             (self.num_draft_tokens, self.max_encoder_len),
         )
         return xxhash.xxh3_64_intdigest(repr(facts).encode())
+
+
+def states_held(reuse: bool, num_draft_tokens: int) -> int:
+    """The most states that a running request holds in one group.
+
+    With reuse, those are its checkpoint, the state that a step reads and the one that it writes.
+    """
+    return (3 if reuse else 1) + num_draft_tokens
+
+
+def check_state_arrays(plan: Plan, user: str) -> None:
+    """Refuse a plan whose states `user`, which indexes arrays by slot, could not serve."""
+    if plan.shares_arena:
+        raise UnsupportedError(
+            f"{user} needs recurrent states in arrays of their own, and this plan keeps them in "
+            "pages of KV. Plan with fixed_state_pool=True."
+        )
+
+
+def check_last_states_only(plan: Plan, user: str) -> None:
+    """Refuse a plan that counts on states which `user` never sees."""
+    if plan.checkpoints_in_step:
+        raise UnsupportedError(
+            f"{user} stores only the states that a step ends with, and this plan also wants some "
+            "from inside a step. Plan without checkpoints_in_step, or use causal_conv, "
+            "gated_delta and ssd."
+        )
 
 
 def arena_page_bytes(plan: Plan, arena: int) -> int:

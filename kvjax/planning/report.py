@@ -1,9 +1,10 @@
 """Where a plan's bytes go, and how many requests it holds."""
 
+import collections
 from typing import NamedTuple
 
 from kvjax.planning.layout import PoolLayout
-from kvjax.planning.plans import Plan, arena_page_bytes
+from kvjax.planning.plans import Plan, arena_page_bytes, states_held
 
 
 class Item(NamedTuple):
@@ -14,20 +15,20 @@ class Item(NamedTuple):
 
 def itemize(plan: Plan) -> list[Item]:
     """One device's bytes, in items that add up to `plan.total_bytes`."""
-    items = [
-        Item(pool.name, _describe(plan, index), _payload(pool) - _block_scales(pool))
-        for index, pool in enumerate(plan.pools)
-    ]
-    scales = sum(_block_scales(pool) + pool.scale_bytes for pool in plan.pools)
-    padding = sum((pool.num_pages - 1) * pool.page_bytes - _payload(pool) for pool in plan.pools)
-    reserved = sum(pool.page_bytes for pool in plan.pools) + plan.record_bytes
+    sizes = {i: _payload(pool) - _block_scales(pool) for i, pool in plan.allocated_pools.items()}
+    items = [Item(p.name, _describe(plan, i), sizes.get(i, 0)) for i, p in enumerate(plan.pools)]
+    pools = plan.allocated_pools.values()
+    scales = sum(_block_scales(pool) + pool.scale_bytes for pool in pools)
+    padding = sum((pool.num_pages - 1) * pool.page_bytes - _payload(pool) for pool in pools)
+    reserved = sum(pool.page_bytes for pool in pools) + plan.record_bytes
     rows, columns = plan.table_shape
+    tables = f"{plan.num_tables} of {rows:,} x {columns:,} int32"
     return [
         *items,
         Item("scales", "", scales),
         Item("padding", "", padding),
         Item("reserved", "page 0 of each pool, and a record of steps", reserved),
-        Item("table", f"{plan.num_tables} of {rows:,} x {columns:,} int32", plan.table_bytes),
+        Item("table", tables + ", and the states' pages" * plan.shares_arena, plan.table_bytes),
     ]
 
 
@@ -35,12 +36,14 @@ def requests_that_fit(plan: Plan, length: int) -> int:
     """How many requests of `length` tokens can decode at once, sharing no prefix."""
     if length > plan.context_len:
         return 0
-    pages = [0] * len(plan.arenas)
+    pages: collections.Counter[int] = collections.Counter()
     for group in plan.groups:
-        pages[group.arena] += group.retention.pages_in_decode(
-            length, plan.max_encoder_len, plan.page_size
-        )
-    fitting = ((a.num_pages - 1) // each for a, each in zip(plan.arenas, pages, strict=True))
+        if stripes := plan.arenas[group.arena].stripes:
+            pages[stripes.home] += states_held(plan.reuse, plan.num_draft_tokens) * stripes.span
+        else:
+            sizes = length, plan.max_encoder_len, plan.page_size
+            pages[group.arena] += group.retention.pages_in_decode(*sizes)
+    fitting = ((plan.arenas[arena].num_pages - 1) // each for arena, each in pages.items())
     return min(plan.max_running_requests, *fitting)
 
 
@@ -71,6 +74,9 @@ def _describe(plan: Plan, index: int) -> str:
     unit = f"rows of {pool.tokens_per_row} tokens" if pool.tokens_per_row > 1 else unit
     layers = f"{pool.num_layers} layer" + "s" * (pool.num_layers > 1)
     parts = [f"{_num_slots(pool):,} {unit} x {layers}", *pool.format.describe()]
+    if stripes := plan.pool_stripes[index]:
+        parts[0] = f"up to {parts[0]}"
+        parts.append(f"each in {stripes.span:,} pages of {plan.arenas[stripes.home].name}")
     if pool.kv_dtype != plan.kv_dtype:
         parts.append(pool.kv_dtype)
     arena = next(number for number, arena in enumerate(plan.arenas) if index in arena.pools)

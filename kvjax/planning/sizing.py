@@ -73,6 +73,17 @@ class Sizer:
         wanted = self.options.disaggregated_decode and num_requests <= MAX_PREALLOC_REQUESTS
         return 2 * num_requests * wanted
 
+    def short_requests(self, units: Sequence[int]) -> int:
+        """How many short requests can run in these units, if states may take the room of KV."""
+
+        def fits(count: int) -> bool:
+            num_states = count * self._states_per_request + self._extra_states(count)
+            tokens = count * min(self._typical_len, self._round_up(SHORT_LEN))
+            needed = num_states * self._bytes("state") + tokens * self._bytes("full", "local")
+            return needed <= self.total_bytes(units)
+
+        return largest(MIN_DEFAULT_REQUESTS, fits)
+
     def _align(self, num_tokens: int) -> int:
         return num_tokens - num_tokens % self.options.page_size
 

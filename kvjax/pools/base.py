@@ -71,7 +71,8 @@ class Pool:
     """
 
     buffers: tuple[Array, ...]
-    """`[num_layers * num_pages, *page_shape]`, in the order of `layout.buffers`."""
+    """`[num_layers * num_pages, *page_shape]`, in the order of `layout.buffers`. A cache's pool
+    of states has none if those lie in pages of KV."""
     scales: Array | None
     """float32 `[num_layers, 2]` for fp8: what each layer's keys and values are divided by."""
     layout: PoolLayout = dataclasses.field(metadata=STATIC)
@@ -137,7 +138,7 @@ class Pool:
 
     def get_kv_size_bytes(self) -> int:
         """Bytes on each device, with the reserved page, padding, scales, labels and index keys."""
-        return self.layout.total_bytes
+        return self.layout.total_bytes if self.buffers else 0
 
     def get_contiguous_buf_infos(self, device: jax.Device | None = None) -> BufferInfos:
         """Addresses for a transfer engine. In-place steps keep them valid.
@@ -145,7 +146,7 @@ class Pool:
         Args:
             device: whose part to describe, if the pool lies on several.
         """
-        check_alive("pool", self)
+        _check_has_arrays(self)
         infos = BufferInfos([], [], [])
         for array, buffer in zip(self.buffers, self.layout.buffers, strict=True):
             shards = [shard for shard in array.addressable_shards if device in (None, shard.device)]
@@ -237,11 +238,20 @@ def create_pool(
 
 def check_usable(pool: Pool) -> None:
     """Refuse a pool that was donated, or whose arrays hold more than one device's part."""
-    check_alive("pool", pool)
+    _check_has_arrays(pool)
     if pool.buffers[0].shape != pool.layout.shape(pool.layout.buffers[0]):
         raise InvalidArgumentError(
             "This pool is split over a mesh. Use the cache's methods, or call this one "
             "inside shard_map with cache.partition_specs()."
+        )
+
+
+def _check_has_arrays(pool: Pool) -> None:
+    check_alive("pool", pool)
+    if not pool.buffers:
+        raise InvalidArgumentError(
+            f"Pool {pool.layout.name!r} has no arrays, since its states lie in pages of KV. Use "
+            "the cache's read_state and write_state, or plan with fixed_state_pool=True."
         )
 
 
@@ -271,7 +281,7 @@ def _buffer_split(buffer: Buffer) -> Split:
 
 def pool_splits(pool: Pool) -> Any:
     """The pool with a `Split` in place of each array."""
-    buffers: Any = tuple(map(_buffer_split, pool.layout.buffers))
+    buffers: Any = tuple(map(_buffer_split, pool.layout.buffers if pool.buffers else ()))
     scales: Any = None if pool.scales is None else WHOLE
     return dataclasses.replace(pool, buffers=buffers, scales=scales)
 

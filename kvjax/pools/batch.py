@@ -45,6 +45,10 @@ class Batch:
     """[T] by group: where each token is stored; -1 for padding. None for states and encoders."""
     state_slots: tuple[jax.Array | None, ...]
     """[B, 2] by group: the state to read and the state to write. None for other groups."""
+    checkpoint_lens: jax.Array
+    """[B, C]: after how many of its tokens here a sequence's state is also stored; 0 for unused."""
+    checkpoint_slots: tuple[jax.Array | None, ...]
+    """[B, C] by group: where those states go. None for other groups."""
     draft_slots: tuple[jax.Array | None, ...]
     """[B, D] by group: where the state after each draft goes. None for other groups."""
     draft_lens: jax.Array

@@ -27,7 +27,12 @@ def begin_step(
     # A step overwrites the sources of its own moves, so one that runs again must not move again.
     copies, moves = (jnp.where(is_repeat, 0, pairs) for pairs in (fields.copies, fields.moves))
     new_pools, new_tables = list(pools), list(tables)
-    with_tables = [(group, table) for group, table in enumerate(tables) if table is not None]
+    states = [index for index, group in enumerate(plan.groups) if group.retention.is_state]
+    for group, changed in zip(states, fields.slot_pages, strict=True):
+        if (table := tables[group]) is not None:
+            slots = jnp.where(changed[:, 0] > 0, changed[:, 0], -1)
+            new_tables[group] = table.write(slots, changed[:, 1 : 1 + table.max_context_len])
+    with_tables = [(g, table) for g, table in enumerate(tables) if table and g not in states]
     for number, (group, table) in enumerate(with_tables):
         new_tables[group] = table.write_cache_indices(
             fields.entries[number],
@@ -87,6 +92,8 @@ def describe_step(
             for table, retention in zip(tables, retentions, strict=True)
         ),
         state_slots=_by_group(retentions, fields.state_slots.swapaxes(1, 2)),
+        checkpoint_lens=fields.checkpoint_lens,
+        checkpoint_slots=_by_group(retentions, fields.checkpoint_slots),
         draft_slots=_by_group(retentions, fields.draft_slots),
         draft_lens=fields.draft_lens if bucket.num_drafts else jnp.zeros_like(fields.rows),
         draft_parents=fields.draft_parents if bucket.has_trees else None,

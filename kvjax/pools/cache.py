@@ -60,7 +60,7 @@ class KVCache:
     pools: tuple[Pool, ...]
     """In the order of `plan.pools`."""
     tables: Tables
-    """By group; None for a state group."""
+    """By group; a state group has one, from slots to pages, only if its states span pages."""
     record: Array
     """int32: which steps have begun on this cache, and whether it is out of step."""
     plan: Plan = dataclasses.field(metadata=STATIC)
@@ -98,14 +98,14 @@ class KVCache:
             )
         where = placement or device
         pools = tuple(
-            _pool_class(layout)(*allocate_pool(layout, where), layout, kernels=kernels)
-            for layout in plan.pools
+            MambaPool((), None, layout, kernels=kernels)
+            if stripes
+            else _pool_class(layout)(*allocate_pool(layout, where), layout, kernels=kernels)
+            for layout, stripes in zip(plan.pools, plan.pool_stripes, strict=True)
         )
         tables = tuple(
-            None
-            if group.retention.is_state
-            else ReqToTokenPool(allocate(plan.table_shape, "int32", PER_REPLICA, where), kernels)
-            for group in plan.groups
+            ReqToTokenPool(allocate(shape, "int32", PER_REPLICA, where), kernels) if shape else None
+            for shape in map(plan.table_shape_of, plan.groups)
         )
         record = allocate((record_size(plan.platform),), "int32", PER_REPLICA, where)
         return cls(pools, tables, record, plan, placement)
@@ -240,7 +240,7 @@ class KVCache:
                 `num_drafts` is not 0, and ignored past `batch.draft_lens`.
         """
         site = find_site(self, role, layer, batch, group, writing=True)
-        return self._with_pool(site, layer_io.write_state(site, state, drafts))
+        return self.with_buffers(site.storing_index, layer_io.write_state(site, state, drafts))
 
     def with_scales(self, k_scale: ArrayLike, v_scale: ArrayLike | None = None) -> Self:
         """Set the fp8 scales, one number or one for each layer id.
@@ -322,9 +322,9 @@ def find_site(
         cache.check()
     place = find_place(cache.plan, role, layer, group, writing=writing)
     pool = group_view(cache.plan, cache.pools[place.pool], place)
-    return layer_io.Site(
-        cache.plan, place, pool, cache.tables[place.group], cache.record, batch, cache.placement
-    )
+    stripes, table = cache.plan.pool_stripes[place.pool], cache.tables[place.group]
+    home = cache.pools[stripes.pool] if stripes else None
+    return layer_io.Site(cache.plan, place, pool, table, cache.record, batch, cache.placement, home)
 
 
 def _check_step(cache: KVCache, bucket: Bucket) -> None:

@@ -64,6 +64,8 @@ def plan(
     mamba_full_memory_ratio: float | None = None,
     max_mamba_cache_size: int | None = None,
     states_per_request: int | None = None,
+    fixed_state_pool: bool = False,
+    checkpoints_in_step: bool = False,
     max_encoder_len: int | None = None,
     max_encoder_tokens: int | None = None,
     num_draft_tokens: int = 0,
@@ -102,6 +104,10 @@ def plan(
         mamba_full_memory_ratio: Bytes of state per byte of KV, or give `max_mamba_cache_size`
             states over all replicas.
         states_per_request: States set aside for each running request: 3, or 1 without reuse.
+        fixed_state_pool: Give recurrent states arrays of their own, as each of the three options
+            above does. By default they take pages from KV's arena where that suits them.
+        checkpoints_in_step: Cache states from the middle of a prefill step. Every recurrent layer
+            must then run on `causal_conv`, `gated_delta` and `ssd`.
         max_encoder_len: The longest encoder output; `max_encoder_tokens` is room for all of them.
         num_draft_tokens: The most drafts per sequence in a step.
         draft: A draft model whose KV shares the target's pages, or "mtp" for the model's own.

@@ -6,12 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from kvjax.errors import InvalidArgumentError
+from kvjax.pallas.backends import no_derivative
 from kvjax.pallas.checks import as_floats
+from kvjax.pallas.recurrent.states import States, keep_rows
 from kvjax.planning.fields import Field
-from kvjax.planning.plans import Plan
+from kvjax.planning.plans import Plan, check_last_states_only
 from kvjax.pools import records
 from kvjax.pools.base import pool_splits
 from kvjax.pools.batch import Batch
@@ -29,6 +31,8 @@ from kvjax.pools.sharding import (
     num_shards,
     run_sharded,
 )
+from kvjax.pools.states import striped_states, write_together
+from kvjax.pools.storage import Buffers
 from kvjax.pools.table import ReqToTokenPool
 
 TOKENS = "the sequence's own tokens: use write and attend"
@@ -47,6 +51,8 @@ class Site:
     record: Array
     batch: Batch
     placement: Placement | None
+    home: Any = None
+    """The pool of KV in whose pages the role's states lie, if they have no arrays of their own."""
 
     @property
     def num_tokens(self) -> int:
@@ -67,6 +73,56 @@ class Site:
         return PoolLayer(self.pool, self.place.index)
 
     @property
+    def storing_index(self) -> int:
+        """Which of the cache's pools has the role's arrays."""
+        stripes = self.plan.pool_stripes[self.place.pool]
+        return stripes.pool if stripes else self.place.pool
+
+    @property
+    def storing_pool(self) -> Any:
+        return self.home or self.pool
+
+    @property
+    def is_inside(self) -> Any:
+        """False for a traced layer that is not in the group."""
+        return (self.place.index >= 0) & (self.place.index < self.pool.layer_num)
+
+    def states(self, name: str) -> States:
+        """One tensor of the layer's state. Use it inside `run`."""
+        layout, layer = self.pool.layout, self.place.index
+        layer = jnp.clip(layer, 0, layout.num_layers - 1) if is_traced(layer) else layer
+        tensor, stripes = layout.buffer(name), self.plan.pool_stripes[self.place.pool]
+        if stripes is None or self.table is None:
+            buffer = self.pool.buffers[layout.buffer_index(name)]
+            start = jnp.asarray([layer * layout.num_pages], jnp.int32)
+            return States((buffer,), start, tensor.row_shape, tensor.element_dtype)
+        return striped_states(
+            stripes,
+            self.place.pool,
+            tensor,
+            layer,
+            buffers=self.home.buffers,
+            num_pages=self.home.layout.num_pages,
+            table=self.table.req_to_token,
+        )
+
+    def with_states(self, name: str, states: States) -> "Site":
+        """The site after a change to `self.states(name)`."""
+        old, first = self.storing_pool, 0 if self.home else self.pool.layout.buffer_index(name)
+        buffers = *old.buffers[:first], *states.buffers, *old.buffers[first + len(states.buffers) :]
+        new = dataclasses.replace(old, buffers=buffers)
+        return dataclasses.replace(self, **{"home" if self.home else "pool": new})
+
+    def state_slots(self, by_group: tuple[Array | None, ...]) -> Array:
+        """The group's slots out of a field of the batch, negative where there is none.
+
+        In the batch, slot 0 stands for a fresh state, and for padding.
+        """
+        slots = by_group[self.place.group]
+        assert slots is not None
+        return jnp.where((slots > 0) & self.is_inside, slots, -1)
+
+    @property
     def holds(self) -> str:
         """`TOKENS`, `ENCODER_OUTPUT` or `STATE`."""
         if self.pool.layout.format.is_state:
@@ -84,26 +140,27 @@ class Site:
         self, fn: Callable[..., Any], args: tuple[Any, ...], splits: tuple[Any, ...], out: Any
     ) -> Any:
         """Call `fn(site, *args)` with each device's part of the site and of `args`."""
-        index = self.place.index
+        index, pools = self.place.index, (self.pool, self.home)
 
         def local(
-            pool: Any, table: Any, record: Array, batch: Batch, traced: Any, *args: Any
+            pools: Any, table: Any, record: Array, batch: Batch, traced: Any, *args: Any
         ) -> Any:
             place = self.place if traced is None else self.place._replace(index=traced)
-            return fn(Site(self.plan, place, pool, table, record, batch, None), *args)
+            return fn(Site(self.plan, place, pools[0], table, record, batch, None, pools[1]), *args)
 
+        by_pool = tuple(pool and pool_splits(pool) for pool in pools)
         return run_sharded(
             local,
             self.placement,
             (
-                self.pool,
+                pools,
                 self.table,
                 self.record,
                 self.batch,
                 index if is_traced(index) else None,
                 *args,
             ),
-            (pool_splits(self.pool), PER_REPLICA, PER_REPLICA, PER_REPLICA, WHOLE, *splits),
+            (by_pool, PER_REPLICA, PER_REPLICA, PER_REPLICA, WHOLE, *splits),
             out,
         )
 
@@ -152,15 +209,20 @@ def read_state(site: Site) -> LayerState:
     site.check_holds(STATE)
 
     def local(site: Site) -> LayerState:
-        slots = site.batch.state_slots[site.place.group]
-        assert slots is not None
-        return jax.tree.map(site.nan_if_out_of_step, site.pool.read(site.place.index, slots[:, 0]))
+        slots, state = site.state_slots(site.batch.state_slots)[:, 0], {}
+        with jax.named_scope("kvjax.read_state"):
+            for name in site.pool.layout.fields:
+                values = keep_rows(slots >= 0, site.states(name).take(slots))
+                state[name] = site.nan_if_out_of_step(jnp.where(site.is_inside, values, jnp.nan))
+        return join_state(state)
 
     return site.run(local, (), (), join_state(_splits(site, 1)))
 
 
-def write_state(site: Site, state: LayerState, drafts: LayerState | None) -> Any:
+def write_state(site: Site, state: LayerState, drafts: LayerState | None) -> Buffers:
+    """The new buffers of `site.storing_pool`."""
     site.check_holds(STATE)
+    check_last_states_only(site.plan, "write_state")
     num_seqs, num_drafts = site.batch.bucket.num_seqs, site.batch.bucket.num_drafts
     if num_drafts and drafts is None:
         raise InvalidArgumentError(
@@ -172,14 +234,28 @@ def write_state(site: Site, state: LayerState, drafts: LayerState | None) -> Any
         states.append(_as_state(site, drafts, (num_seqs, num_drafts)))
     splits = tuple(join_state(_splits(site, axes)) for axes in range(1, len(states) + 1))
 
-    def local(site: Site, state: LayerState, drafts: LayerState | None = None) -> Any:
-        index, group = site.place.index, site.place.group
-        slots = site.batch.state_slots[group]
-        assert slots is not None
-        pool = site.pool.write(index, slots[:, 1], state)
-        return pool if drafts is None else pool.write(index, site.batch.draft_slots[group], drafts)
+    def local(site: Site, *states: LayerState) -> Buffers:
+        own = site.state_slots(site.batch.state_slots)[:, 1]
+        targets = own, site.state_slots(site.batch.draft_slots)
+        with jax.named_scope("kvjax.write_state"):
+            for slots, state in zip(targets, states, strict=False):
+                site = _store_state(site, slots, state)
+        return site.storing_pool.buffers
 
-    return site.run(local, tuple(states), splits, pool_splits(site.pool))
+    return site.run(local, tuple(states), splits, pool_splits(site.storing_pool).buffers)
+
+
+def _store_state(site: Site, slots: Array, state: LayerState) -> Site:
+    values = {
+        name: lax.collapse(jnp.asarray(no_derivative(tensor)), 0, slots.ndim)
+        for name, tensor in split_state(site.pool.layout, state).items()
+    }
+    if site.home:
+        pairs = [(site.states(name), tensor) for name, tensor in values.items()]
+        return site.with_states(next(iter(values)), write_together(slots.ravel(), pairs))
+    for name, tensor in values.items():
+        site = site.with_states(name, site.states(name).write(slots.ravel(), tensor))
+    return site
 
 
 def _as_rows(site: Site, arguments: dict[str, Any], length: int) -> dict[str, Array]:

@@ -10,7 +10,7 @@ from jax import Array, lax
 from kvjax.errors import InvalidArgumentError
 from kvjax.pallas import Backend
 from kvjax.pallas.backends import Op
-from kvjax.pallas.recurrent.states import StateBatch, States, keep_rows
+from kvjax.pallas.recurrent.states import StateBatch, keep_rows
 from kvjax.pools.base import pool_splits
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import is_traced
@@ -48,21 +48,15 @@ class SiteTensor:
         """
 
         def on_device(site: Site, by_token: Any, weights: Any) -> tuple[Array, tuple[Array, ...]]:
-            layout, buffers = site.pool.layout, list(site.pool.buffers)
-            which = layout.buffer_index(self._name)
-            start = jnp.asarray([site.layer.page_offset], jnp.int32)
-            dtype = layout.buffers[which].element_dtype
-            states = States((buffers[which],), start, self._field.shape, dtype)
             options = site.pool.kernels.options
             options["backend"] = options["backend"] if self._backend is None else self._backend
-            # A traced layer outside the group has no slots, and must not pass for a fresh one.
-            is_inside = site.layer.pool_slots(jnp.int32(0)) >= 0
-            batch = _state_batch(site, is_inside if is_traced(site.layer.index) else True)
+            states, batch = site.states(self._name), _state_batch(site)
             out, new = op(by_token, weights, states, batch, **options)
-            if is_traced(site.layer.index):
-                out = keep_rows(site.batch.seq_indices >= 0, jnp.where(is_inside, out, jnp.nan))
-            (buffers[which],) = new.buffers
-            return out, tuple(buffers)
+            if is_traced(site.place.index):  # One outside the group must not pass for a fresh one.
+                out = keep_rows(
+                    site.batch.seq_indices >= 0, jnp.where(site.is_inside, out, jnp.nan)
+                )
+            return out, site.with_states(self._name, new).storing_pool.buffers
 
         is_split = self.shard_axis is not None
         token_split = Split(tensor_axis=1 if is_split else None)
@@ -71,23 +65,18 @@ class SiteTensor:
             on_device,
             jax.tree.map(jnp.asarray, (by_token, weights)),
             (token_split, weight_split),
-            (token_split, pool_splits(self.site.pool).buffers),
+            (token_split, pool_splits(self.site.storing_pool).buffers),
         )
-        return out, self._cache.with_buffers(self.site.place.pool, buffers)
+        return out, self._cache.with_buffers(self.site.storing_index, buffers)
 
 
-def _state_batch(site: Site, has_slots: Array | bool) -> StateBatch:
+def _state_batch(site: Site) -> StateBatch:
     """One device's batch as the ops take it. It is the same for all layers of a group."""
-    batch, group = site.batch, site.place.group
-    slots, draft_slots = batch.state_slots[group], batch.draft_slots[group]
-    assert slots is not None
-    assert draft_slots is not None
-    # Slot 0 stands for a fresh state, and for padding.
-    slots, draft_slots = (jnp.where((x > 0) & has_slots, x, -1) for x in (slots, draft_slots))
+    batch = site.batch
+    slots, draft_slots = site.state_slots(batch.state_slots), site.state_slots(batch.draft_slots)
     parents = batch.draft_parents
     if parents is None:
         parents = lax.broadcasted_iota(jnp.int32, draft_slots.shape, 1) - 1
-    no_checkpoints = jnp.zeros((len(slots), 0), jnp.int32)
     return StateBatch(
         query_start_loc=batch.query_start_loc,
         sources=slots[:, 0],
@@ -95,8 +84,8 @@ def _state_batch(site: Site, has_slots: Array | bool) -> StateBatch:
         draft_lens=batch.draft_lens,
         draft_targets=draft_slots,
         draft_parents=parents,
-        checkpoint_lens=no_checkpoints,
-        checkpoint_targets=no_checkpoints,
+        checkpoint_lens=batch.checkpoint_lens,
+        checkpoint_targets=site.state_slots(batch.checkpoint_slots),
         taint=site.nan_if_out_of_step(jnp.zeros(1, jnp.float32)),
         is_decode=batch.bucket.is_decode,
     )

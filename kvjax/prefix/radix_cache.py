@@ -10,6 +10,7 @@ from kvjax.errors import InvalidArgumentError
 from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.planning.plans import Group
 from kvjax.planning.retention import Retention
+from kvjax.prefix.arenas import Arena
 from kvjax.prefix.identity import Label, encode_label
 from kvjax.prefix.keys import PrefixKey
 from kvjax.prefix.nodes import Node
@@ -73,7 +74,7 @@ class RadixCache:
             [Group("full", Retention(), 0, ())],
             make_policy(policy, size, allocator.size),
         )
-        self._tree = Tree(groups, lambda: [("full", pages)], ranking, size)
+        self._tree = Tree(groups, lambda: [Arena("full", pages)], ranking, size)
         (self._rule,) = self._tree.full
 
     def match_prefix(self, token_ids: Ints, extra_key: Label = None) -> MatchResult:

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from kvjax.allocators.free_list import FreeList
 from kvjax.planning.plans import Group
+from kvjax.prefix.arenas import Arena
 from kvjax.prefix.keys import PrefixKey
 from kvjax.prefix.nodes import NO_KEY, Node, TreeListener
 from kvjax.prefix.policies import Policy
 from kvjax.prefix.queue import EvictionQueue
 from kvjax.prefix.rules import make_rules
-from kvjax.prefix.rules.base import Arena, Context, Rule, TableRule
+from kvjax.prefix.rules.base import Context, Rule, TableRule
 from kvjax.prefix.rules.paged import FullRule, LocalRule, PagedRule
 from kvjax.prefix.rules.partial import PartialRule
 from kvjax.prefix.rules.whole import EncoderRule, StateRule
@@ -26,7 +26,7 @@ class Tree:
     def __init__(
         self,
         groups: Sequence[Group],
-        new_arenas: Callable[[], list[tuple[str, FreeList]]],
+        new_arenas: Callable[[], list[Arena]],
         policy: Policy,
         page_size: int,
         pair_keys: bool = False,
@@ -47,7 +47,7 @@ class Tree:
         """Those on the device, private ones apart."""
         self.num_idle_columns = 0
         """The columns of the unlocked nodes on the device. Their full-attention pages can go."""
-        self.arenas = [Arena(name, free) for name, free in self._new_arenas()]
+        self.arenas = self._new_arenas()
         context = Context(self.page_size, self.policy.rank, self.listeners)
         self.rules = rules = make_rules(self.groups, self.arenas, context)
         self.rule_of = [rule for rule in rules for _ in rule.groups]

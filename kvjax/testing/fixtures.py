@@ -99,7 +99,7 @@ def poison(cache: KVCache, manager: CacheManager | Sequence[CacheManager]) -> KV
         unused = np.zeros((replicas, 1, arena.num_pages), bool)
         for replica, each in enumerate(managers):
             unused[replica, 0, [0, *each.free_pages(index)]] = True
-        for pool in arena.pools:
+        for pool in () if arena.stripes else arena.pools:
             rows = unused.repeat(plan.pools[pool].num_layers, axis=1).reshape(-1)
             old = cache.pools[pool].buffers
             new = [jax.device_put(_set_all_bits(array, rows), array.sharding) for array in old]

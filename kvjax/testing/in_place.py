@@ -96,7 +96,7 @@ def _buffers(tree: Any) -> Iterator[tuple[str, tuple[Any, int]]]:
         if isinstance(node, ReqToTokenPool):
             yield f"the table at {where}.req_to_token", (node.req_to_token, 1)
         elif isinstance(node, Pool):
-            for index, buffer in enumerate(node.layout.buffers):
+            for index, buffer in enumerate(node.layout.buffers if node.buffers else ()):
                 name = f"{buffer.name!r} of pool {node.layout.name!r} at {where}.buffers[{index}]"
                 yield name, (node.buffers[index], node.layer_num)
 
@@ -123,7 +123,7 @@ def _grow(node: Any, num_bytes: int) -> Any:
         rows, columns = _device_shape(node.req_to_token)
         more = 8 * -(-num_bytes // (8 * 4 * columns))
         return dataclasses.replace(node, req_to_token=_stretch(node.req_to_token, rows + more))
-    if not isinstance(node, Pool):
+    if not isinstance(node, Pool) or not node.buffers:
         return node
     layout = node.layout
     more = -(-num_bytes // min(buffer.page_bytes for buffer in layout.buffers))

@@ -15,12 +15,13 @@ from kvjax.manager import CacheManager
 from kvjax.manager.order import Record
 from kvjax.pallas.rows import Rows
 from kvjax.planning.limits import check_int
-from kvjax.planning.plans import Plan
+from kvjax.planning.plans import Plan, check_state_arrays
 from kvjax.pools import records
 from kvjax.pools.cache import KVCache
 from kvjax.pools.checks import check_alive, check_type, is_traced
 from kvjax.pools.sharding import num_shards
 from kvjax.tiers.host_pages import Block, on_device
+from kvjax.tiers.striped_pages import gather_states, scatter_states
 
 Local = dict[tuple[int, int], dict[jax.Device, jax.Array]]
 """By pool and buffer: the array that each of this process's devices holds."""
@@ -42,6 +43,9 @@ class DevicePages(Protocol):
     A block is `[len(pages), num_layers, *page_shape]` in the buffer's stored dtype. `pages` is
     int32, and page 0 pads it: it may be read, and must not be written. Copies must take effect
     after the steps that were dispatched before them, and before later ones.
+
+    A plan whose states span pages of KV is refused, unless the object has `reads_stripes = True`.
+    For an arena with `stripes`, `pages` then has a row of KV's pages for each state.
     """
 
     def check(self, cache: Any) -> None:
@@ -77,11 +81,16 @@ class CachePages:
         check_int("replica", replica, 0, num_shards(cache.placement)[0] - 1)
         self._devices = [at for at, i in records.replicas(cache.record).items() if i == replica]
         self._buffers = [
-            [(p, b) for p in arena.pools for b in range(len(plan.pools[p].buffers))]
+            tuple((p, b) for p in arena.pools for b in range(len(plan.pools[p].buffers)))
             for arena in plan.arenas
         ]
+        self._arrays = [
+            [(own.pool, b) for b in range(own.num_buffers)] if (own := arena.stripes) else buffers
+            for arena, buffers in zip(plan.arenas, self._buffers, strict=True)
+        ]
+        """By arena: the arrays that hold those buffers, which for states may be KV's."""
         self._shards = {
-            (p, b): self._locate(cache.pools[p].buffers[b], p, b, replica)
+            (p, b): self._locate(cache, p, b, replica)
             for buffers in self._buffers
             for p, b in buffers
         }
@@ -100,7 +109,7 @@ class CachePages:
         check_type("cache", cache, KVCache, "KVCache.create")
         if cache.plan is not self._plan and cache.plan != self._plan:
             raise InvalidArgumentError("The cache and the manager have different plans.")
-        if any(is_traced(pool.buffers[0]) for pool in cache.pools):
+        if any(is_traced(pool.buffers[0]) for pool in cache.pools if pool.buffers):
             raise InvalidArgumentError("Pages move between tiers outside jit.")
         check_alive("cache", cache)
 
@@ -112,10 +121,14 @@ class CachePages:
         blocks: dict[Part, Block] = {}
         for device in dict.fromkeys(part.device for part in parts):
             own = [part for part in parts if part.device == device]
-            arrays = [local[part.pool, part.buffer][device] for part in own]
-            blocks.update(
-                zip(own, gather_pages(arrays, pages, self._num_pages(arena)), strict=True)
-            )
+            tensors = tuple(part[:2] for part in own)
+            if self._plan.arenas[arena].stripes:
+                arrays = [by_device[device] for by_device in local.values()]
+                found = gather_states(arrays, pages, self._plan, tensors)
+            else:
+                arrays = [local[tensor][device] for tensor in tensors]
+                found = gather_pages(arrays, pages, self._num_pages(arena))
+            blocks.update(zip(own, found, strict=True))
         return [blocks[part] for part in parts]
 
     def scatter(
@@ -129,25 +142,29 @@ class CachePages:
             for device in (self._shards[buffers[0]] if buffers else ())
         }
         for device, new in placed.items():
-            arrays = [local[b][device] for b in buffers]
-            for b, array in zip(
-                buffers, scatter_pages(arrays, pages, new, self._num_pages(arena)), strict=True
-            ):
-                local[b][device] = array
-        return self.assemble(cache, arena, local)
+            arrays = [by_device[device] for by_device in local.values()]
+            if self._plan.arenas[arena].stripes:
+                arrays = scatter_states(arrays, pages, new, self._plan, buffers)
+            else:
+                arrays = scatter_pages(arrays, pages, new, self._num_pages(arena))
+            for by_device, array in zip(local.values(), arrays, strict=True):
+                by_device[device] = array
+        return self.assemble(cache, local)
 
-    def has_replicas(self, arena: int) -> bool:
-        """Whether a write must reach devices besides those of the parts."""
-        return sum(len(self._shards[b]) for b in self._buffers[arena]) > len(self._parts[arena])
+    def needs_staging(self, arena: int) -> bool:
+        """Whether its pages are no rows of arrays, or a write must reach further devices."""
+        num_shards = sum(len(self._shards[b]) for b in self._buffers[arena])
+        return bool(self._plan.arenas[arena].stripes) or num_shards > len(self._parts[arena])
 
     def split(self, cache: KVCache, arena: int) -> Local:
-        return {(p, b): _by_device(cache.pools[p].buffers[b]) for p, b in self._buffers[arena]}
+        return {(p, b): _by_device(cache.pools[p].buffers[b]) for p, b in self._arrays[arena]}
 
-    def assemble(self, cache: KVCache, arena: int, local: Local) -> KVCache:
+    def assemble(self, cache: KVCache, local: Local) -> KVCache:
         """The reverse of `split`, after some of its arrays were replaced."""
         pools = list(cache.pools)
-        for p in self._plan.arenas[arena].pools:
-            joined = (_join(old, local[p, b]) for b, old in enumerate(pools[p].buffers))
+        for p in dict.fromkeys(p for p, _ in local):
+            olds = enumerate(pools[p].buffers)
+            joined = (_join(old, local[p, b]) if (p, b) in local else old for b, old in olds)
             pools[p] = dataclasses.replace(pools[p], buffers=tuple(joined))
         return dataclasses.replace(cache, pools=tuple(pools))
 
@@ -169,9 +186,13 @@ class CachePages:
     def _num_pages(self, arena: int) -> int:
         return self._plan.arenas[arena].num_pages
 
-    def _locate(self, array: jax.Array, p: int, b: int, replica: int) -> dict[jax.Device, int]:
+    def _locate(self, cache: KVCache, p: int, b: int, replica: int) -> dict[jax.Device, int]:
         """The shard that each of this process's devices holds of `replica`."""
-        layout = self._plan.pools[p]
+        layout, stripes = self._plan.pools[p], self._plan.pool_stripes[p]
+        if stripes:  # Its KV is split over all tensor-parallel devices.
+            shards = self._locate(cache, stripes.pool, 0, replica)
+            return dict.fromkeys(shards, 0) if layout.buffers[b].shard_axis is None else shards
+        array = cache.pools[p].buffers[b]
         shape, axis = layout.shape(layout.buffers[b]), layout.buffers[b].shard_axis
         shards = {}
         for device, index in array.sharding.addressable_devices_indices_map(array.shape).items():
@@ -187,7 +208,11 @@ def reach_device(
     manager: CacheManager, cache: Any, replica: int, device_pages: DevicePages | None
 ) -> DevicePages:
     check_type("manager", manager, CacheManager, "kvjax.CacheManager")
-    return CachePages(manager.plan, cache, replica) if device_pages is None else device_pages
+    if device_pages is None:
+        return CachePages(manager.plan, cache, replica)
+    if not getattr(device_pages, "reads_stripes", False):
+        check_state_arrays(manager.plan, "device_pages")
+    return device_pages
 
 
 def outside_any_mesh() -> AbstractContextManager[Any]:

@@ -38,7 +38,7 @@ class HostPool:
             ) from error
         self._direct = [
             device
-            if host.mapped and isinstance(device, CachePages) and not device.has_replicas(arena)
+            if host.mapped and isinstance(device, CachePages) and not device.needs_staging(arena)
             else None
             for arena, host in enumerate(self.arenas)
         ]
@@ -64,9 +64,9 @@ class HostPool:
         """Run each size of batch on nothing but padding."""
         for arena, each in enumerate(self.formats):
             for size in each.batch_sizes if self._direct[arena] is None else each.direct_sizes:
-                padding = np.zeros(size, np.int32)
-                self._offload(arena, padding, padding)
-                self._load(arena, padding, padding)
+                padding = padded(each.no_pages, size), np.zeros(size, np.int32)
+                self._offload(arena, *padding)
+                self._load(arena, *padding)
             sizes = each.batch_sizes if with_storage else []
             for size, to_fill in itertools.product(sizes, (False, True)):
                 access = self.arenas[arena].access(np.zeros(size, np.int32), to_fill=to_fill)
@@ -95,4 +95,4 @@ class HostPool:
                 for i, buffer in zip(own, share.load(buffers, pages, host_pages), strict=True):
                     local[parts[i][:2]][parts[i].device] = buffer
         finally:  # If one device fails, those before it have already donated their buffers.
-            self.cache = direct.assemble(self.cache, arena, local)
+            self.cache = direct.assemble(self.cache, local)

@@ -20,7 +20,9 @@ class PageFormat:
     """What this process holds of each page of an arena."""
 
     def __init__(self, plan: Plan, arena: int, parts: Sequence[Part]) -> None:
-        self.parts = tuple(parts)
+        self.parts, stripes = tuple(parts), plan.arenas[arena].stripes
+        self.no_pages = np.zeros((0, stripes.span) if stripes else 0, np.int32)
+        """An empty list of device pages."""
         layouts = [plan.pools[part.pool] for part in parts]
         buffers = [plan.pools[part.pool].buffers[part.buffer] for part in parts]
         self.pieces = [
@@ -89,6 +91,6 @@ def check_storable(formats: Sequence[PageFormat]) -> None:
 
 def padded(pages: np.ndarray, size: int) -> np.ndarray:
     """A new int32 array of `size` pages. The reserved page 0 fills it up."""
-    ids = np.zeros(size, np.int32)
+    ids = np.zeros((size, *pages.shape[1:]), np.int32)
     ids[: len(pages)] = pages
     return ids

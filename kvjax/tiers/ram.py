@@ -27,7 +27,8 @@ def size_host_pool(
 ) -> list[int]:
     """Usable host pages for each arena, in the proportions of the device's."""
     free_unused_pages()  # Of tiers that were dropped without being closed.
-    sizes = [(arena.num_pages, f.page_bytes) for arena, f in zip(plan.arenas, formats, strict=True)]
+    shares = [arena.nominal_pages or arena.num_pages for arena in plan.arenas]
+    sizes = [(pages, each.page_bytes) for pages, each in zip(shares, formats, strict=True)]
     device_bytes, ram = max(1, sum(math.prod(size) for size in sizes)), available_ram()
     if memory is not None and ratio is not None:
         raise InvalidArgumentError("Give host_memory or host_ratio, not both.")

@@ -38,7 +38,8 @@ TEXT = CONFIG | {
     "linear_value_head_dim": 6,
     "linear_conv_kernel_dim": 4,
 }
-ROOMY = {"max_total_tokens": 256, "max_mamba_cache_size": 24, "max_running_requests": 2}
+ROOMY = {"max_total_tokens": 256, "max_running_requests": 2, "checkpoints_in_step": True}
+APART = ROOMY | {"max_mamba_cache_size": 24, "checkpoints_in_step": False}
 PROMPTS, GREEDY = make_prompts([3, 22, 9], shared=18), Sampling(max_new_tokens=14)
 EAGER = {"prefetch_policy": "wait_complete", "prefetch_threshold": 1, "load_threshold": 1}
 
@@ -67,15 +68,17 @@ def cached(requests):
     return [request.cached_tokens for request in requests]
 
 
-def test_cold_and_after_a_hit(model, reference):
-    engine = make_engine(model, **ROOMY)
+@pytest.mark.parametrize("options", [ROOMY, APART], ids=["shared", "apart"])
+def test_cold_and_after_a_hit(model, reference, options):
+    engine = make_engine(model, **options)
+    assert engine.plan.shares_arena == (options is ROOMY)
     assert [len(block.layers) for block in model.blocks] == [2, 1]
     assert_matches(reference, first := run_audited(engine, PROMPTS, GREEDY))
     assert_matches(reference, again := run_audited(engine, PROMPTS, GREEDY))
     assert (cached(first), cached(again)) == ([0, 16, 16], [20, 36, 24])
 
     pool = engine.plan.routes[0]["state"].pool
-    for which in range(2):  # Either part of the reused state matters.
+    for which in range(len(engine.cache.pools[pool].buffers)):  # Either part of the state matters.
         good = [buffer.copy() for buffer in engine.cache.pools[pool].buffers]
         bad = [-buffer if i == which else buffer for i, buffer in enumerate(good)]
         engine.cache = engine.cache.with_buffers(pool, bad)
@@ -83,6 +86,13 @@ def test_cold_and_after_a_hit(model, reference):
             assert_matches(reference, engine.generate(PROMPTS[:1], GREEDY))
         engine.reset()
         assert_matches(reference, engine.generate(PROMPTS[:1], GREEDY))
+
+
+def test_a_waiting_prompt_gets_a_checkpoint_where_it_will_branch(model, reference):
+    engine = make_engine(model, **ROOMY)
+    requests = run_audited(engine, make_prompts([19, 17], shared=25), GREEDY)
+    assert cached(requests) == [0, 24]
+    assert_matches(reference, requests)
 
 
 def test_forks_sample_from_the_references_distribution(model, reference):
@@ -113,7 +123,7 @@ def test_drafts_that_are_accepted_and_rejected(model, reference, monkeypatch):
 
 
 def test_retracted_requests_resume(model, reference):
-    engine = make_engine(model, **ROOMY | {"max_total_tokens": 64})
+    engine = make_engine(model, **APART | {"max_total_tokens": 64})
     assert_matches(reference, run_audited(engine, make_prompts([21, 23]), GREEDY))
     assert engine.stats.retractions
 
@@ -126,7 +136,7 @@ def with_tiers(model, **options):
 
 
 def test_from_the_host_tier(model, reference):
-    prompts, engine = make_prompts([41] * 3), with_tiers(model, host_ratio=4)
+    prompts, engine = make_prompts([41] * 3), with_tiers(model, host_ratio=8)
     with engine.tiers:
         # The device has room for one of these, so each pushes out the last.
         requests = [run_audited(engine, [prompt], GREEDY)[0] for prompt in prompts * 2]

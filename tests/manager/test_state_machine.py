@@ -37,6 +37,7 @@ def machine_for(model):
             pair_keys=st.sampled_from([False, False, True]),
             own_window_pool=st.booleans(),
             max_mamba_cache_size=st.sampled_from([35, 10]),
+            checkpoints_in_step=st.booleans(),
             max_decode_steps=st.just(9),
             policy=st.sampled_from(POLICY_NAMES),
             reuse=st.sampled_from([True, True, True, False]),

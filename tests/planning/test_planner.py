@@ -161,6 +161,7 @@ def test_windows_are_sized_by_the_length_of_requests():
 
 def test_states_cover_the_requests_and_leave_room_for_reuse():
     spec, options = model(RECURRENT, FULL), {"max_total_tokens": 2560, "max_running_requests": 2}
+    options["fixed_state_pool"] = True
     assert capacity(plan(spec, **options, reuse=False))["state"] == 2
     assert capacity(plan(spec, **options, reuse=False, num_draft_tokens=3))["state"] == 2 + 2 * 3
     assert capacity(plan(spec, **options, reuse=False, disaggregated_decode=True))["state"] == 6

@@ -15,14 +15,17 @@ from kvjax import MHA, LayerSpec, ModelSpec, RecurrentState, Retention, StateTen
 from kvjax.manager.manager import books_of
 from kvjax.planning import plan as make_plan
 from kvjax.prefix.eviction import make_room, num_available
+from tests.support.simulated_device import POISON, Device
 
-POISON = -1
 HEADS = MHA(1, 8, 8)
 STATE = RecurrentState((), StateTensor((2,), "float32"))
 FULL = LayerSpec(HEADS)
 WINDOW = LayerSpec(HEADS, Retention("window", 6))
 CHUNKED = LayerSpec(HEADS, Retention("chunked", 8))
 RECURRENT = LayerSpec(state=STATE)
+SPANNING = LayerSpec(state=RecurrentState((), StateTensor((160,), "float32")))
+OTHER_SPANNING = LayerSpec(state=RecurrentState((), StateTensor((16,), "float32")))
+"""By default, the states of these two lie in pages of KV."""
 MODELS = {
     "full": (FULL,),
     "window": (WINDOW,),
@@ -32,6 +35,8 @@ MODELS = {
     "full+3 windows": (FULL, WINDOW, WINDOW, WINDOW),
     "full+recurrent": (FULL, RECURRENT),
     "mixed": (FULL, WINDOW, CHUNKED, RECURRENT),
+    "full+spanning": (FULL, SPANNING),
+    "mixed, spanning": (FULL, WINDOW, SPANNING, OTHER_SPANNING),
     "encoder-decoder": (LayerSpec(HEADS, cross_attention=HEADS),),
 }
 
@@ -42,7 +47,9 @@ def tiny_plan(model="full", *, page_size=4, num_pages=24, context_len=64, pair_k
     has_encoder = any(layer.cross_attention for layer in layers)
     spec = ModelSpec(layers, context_len, max_encoder_len=8 * has_encoder)
     options = {"max_running_requests": 5, "kv_dtype": "float32"}
-    if any(layer.state for layer in layers):
+    if SPANNING in layers:
+        more.pop("max_mamba_cache_size", None)
+    elif any(layer.state for layer in layers):
         options |= {"max_mamba_cache_size": 10, "states_per_request": 1}
     options |= more
     plan = make_plan(spec, max_total_tokens=num_pages * page_size, page_size=page_size, **options)
@@ -90,41 +97,6 @@ class Request:
             previous = values[-1] if values else self.identity
             values.append(mix(previous, self.embed(position, token), weights))
         return values
-
-
-class Device:
-    """Request tables and one integer per slot."""
-
-    def __init__(self, plan):
-        self.plan, self.page_size = plan, plan.page_size
-        kinds = [group.retention.kind for group in plan.groups]
-        self.table_groups = [g for g, kind in enumerate(kinds) if kind != "state"]
-        self.state_groups = [g for g, kind in enumerate(kinds) if kind == "state"]
-        self.tables = {g: np.zeros(plan.table_shape, np.int64) for g in self.table_groups}
-        self.arenas = [
-            np.full((arena.num_pages, plan.page_size), POISON, np.int64) for arena in plan.arenas
-        ]
-
-    def memory(self, g):
-        return self.arenas[self.plan.groups[g].arena]
-
-    def index(self, g, row, positions):
-        columns, offsets = np.divmod(np.asarray(positions, np.int64), self.page_size)
-        return self.tables[g][row, columns], offsets
-
-    def begin(self, inputs):
-        fields = inputs.unpack()
-        for table, g in enumerate(self.table_groups):
-            entries = iter(fields.entries[table].tolist())
-            changes = zip(fields.rows, fields.entry_starts[table], fields.entry_counts[table])  # noqa: B905
-            for row, start, count in changes:
-                self.tables[g][row, start : start + count] = [next(entries) for _ in range(count)]
-            memory = self.memory(g)
-            for source, target in fields.copies[table].T:
-                memory[target] = memory[source]
-            for source, target in fields.moves[table].T:
-                memory.flat[target] = memory.flat[source]
-        return fields
 
 
 @dataclasses.dataclass
@@ -312,10 +284,7 @@ class Simulation:
         """Do on the device what a model would: write every group, then read and check it."""
         fields = self.device.begin(flight.step.inputs)
         outputs = [self.compute(job, flight.weights) for job in flight.jobs]
-        states = [
-            self.device.memory(g)[fields.state_slots[s, 0], 0]
-            for s, g in enumerate(self.device.state_groups)
-        ]
+        states = self.device.read_states(fields)
         for i, (job, output) in enumerate(zip(flight.jobs, outputs, strict=True)):
             self.write(fields, i, job, *output[:2])
         for i, (job, output) in enumerate(zip(flight.jobs, outputs, strict=True)):
@@ -360,7 +329,7 @@ class Simulation:
             stored = paired[:base] + states[1:]
             for depth, i in enumerate(job.path):
                 stored[base + i] = paired[base + depth]
-        return stored, states, (final, news)
+        return stored, values[start:-1] + states, (final, news)
 
     def write(self, fields, i, job, stored, states):
         device, end = self.device, fields.seq_lens[i]
@@ -376,7 +345,15 @@ class Simulation:
         for s, g in enumerate(device.state_groups):
             drafts = fields.draft_slots[s, i, : len(job.drafts)]
             slots = [fields.state_slots[s, 1, i], *drafts]
-            device.memory(g)[slots, 0] = POISON if job.withdrawn else np.array(states) + g
+            inside = fields.checkpoint_slots[s, i] > 0
+            slots += list(fields.checkpoint_slots[s, i, inside])
+            lens = fields.checkpoint_lens[i, inside].tolist()
+            assert lens == sorted(set(lens) & set(range(1, job.count)))
+            values = POISON
+            if not job.withdrawn:
+                values = [*states[job.count - 1 :], *(states[n - 1] for n in lens)]
+                values = np.array(values)[:, None, None] + g
+            device.memory(g)[device.state_pages(g, slots)] = values
 
     def verify(self, fields, i, job, stored, states):
         device, request, start = self.device, job.request, len(job.request.values)
@@ -393,7 +370,7 @@ class Simulation:
             assert (found == expected).all(), f"group {g}, positions {positions[found != expected]}"
         for s, g in enumerate(device.state_groups):
             assert (fields.state_slots[s, 0, i] == 0) == (start == 0)
-            assert not start or states[s] == request.values[-1] + g
+            assert not start or (states[s] == request.values[-1] + g).all()
 
     def commit(self, flight):
         has_drafts = any(job.drafts for job in flight.jobs)
@@ -424,8 +401,7 @@ class Simulation:
         )
         sampled = np.full((step.bucket.num_seqs, step.bucket.num_steps), -1, np.int32)
         for turn in range(step.bucket.num_steps):
-            memories = enumerate(map(self.device.memory, self.device.state_groups))
-            states = [memory[fields.state_slots[s, 0], 0] for s, memory in memories]
+            states = self.device.read_states(fields)
             for i, (request, own) in enumerate(zip(requests, samples, strict=True)):
                 if turn < min(len(own), fields.num_steps[i]):
                     job = Job(request, 1, next_token=own[turn])

@@ -1,7 +1,8 @@
 """`make soak`: random operations on a hybrid model with all tiers and injected faults.
 
 Every step checks the contents of all that it reads, the books are audited every few operations,
-and memory must stay flat. The operations are shared out among the write policies.
+and memory must stay flat. The operations are shared out among the write policies, and between
+states that have a pool of their own and states that span pages of KV.
 """
 
 import argparse
@@ -46,7 +47,9 @@ def memory():
 
 def soak_one(policies, num_ops, seed, folder):
     """Returns how often each notable outcome happened."""
-    plan = tiny_plan("mixed", page_size=2, num_pages=40, num_draft_tokens=4)
+    options = {"page_size": 2, "num_pages": 40, "num_draft_tokens": 4}
+    model = "mixed, spanning" if seed % 2 else "mixed"
+    plan = tiny_plan(model, checkpoints_in_step=seed % 4 in (1, 2), **options)
     tiers = policies | {"storage": DirectoryStorage(folder, max_size=300 * 4096), "host_ratio": 1}
     sim = SoakOps(plan, tiers, fault_rate=0.02, fault_seed=seed, checkpoint_interval=4)
     rng, samples = random.Random(seed), []

@@ -60,6 +60,7 @@ def plan_options(**fixed):
             "mamba_full_memory_ratio": st.sampled_from([0.2, 0.9]),
             "num_draft_tokens": st.integers(0, 4),
             "draft": st.sampled_from([model(FULL), model(WINDOW, RECURRENT)]),
+            "fixed_state_pool": st.booleans(),
             "reuse": st.booleans(),
             "disaggregated_decode": st.booleans(),
         },

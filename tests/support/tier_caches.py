@@ -22,6 +22,10 @@ CASES = {
     "window": ((FULL, FULL, WINDOW, WINDOW), {}),
     "chunked": ((FULL, FULL, LayerSpec(HEADS, Retention("chunked", 16))), {}),
     "recurrent": ((FULL, FULL, RECURRENT, RECURRENT), {}),
+    "recurrent apart": ((RECURRENT, FULL, RECURRENT), {"fixed_state_pool": True}),
+    "recurrent in fp8": ((FULL, RECURRENT, RECURRENT), {"kv_dtype": "fp8_e4m3"}),
+    "recurrent in latents": ((LATENT, RECURRENT), {"kv_dtype": "float16"}),
+    "recurrent draft": ((FULL, RECURRENT), {"draft": ModelSpec((FULL, RECURRENT), 64)}),
     "cross attention": ((CROSS, CROSS), {}),
     "draft": ((FULL, FULL), {"draft": ModelSpec((FULL,), 64), "num_draft_tokens": 2}),
 }
@@ -83,6 +87,9 @@ def needed_bytes(manager, cache, seq, replica=0, zero_tails=False):
         if group.retention.is_paged:
             pages = pages[group.retention.first_needed(length) // plan.page_size - held.first :]
         assert len(pages)
+        if stripes := plan.arenas[group.arena].stripes:
+            found += striped_bytes(cache, stripes, rule.arena.locate(pages)[0], replica)
+            continue
         for pool in (cache.pools[p] for p in plan.arenas[group.arena].pools):
             for buffer, about in zip(pool.buffers, pool.layout.buffers, strict=True):
                 shape = (plan.dp, pool.layout.num_layers, pool.layout.num_pages, -1)
@@ -92,6 +99,22 @@ def needed_bytes(manager, cache, seq, replica=0, zero_tails=False):
                     zero_tail(contents[:, -1], about.name, used % plan.page_size, plan.page_size)
                 found.append(contents.tobytes())
     return b"".join(found)
+
+
+def striped_bytes(cache, stripes, pages, replica):
+    """One state in these pages of KV: each tensor's bytes, as a pool of state has them."""
+    plan, kv = cache.plan, cache.plan.pools[stripes.pool]
+    spaces = []  # By buffer and tensor-parallel device, the state's bytes in order.
+    for buffer in cache.pools[stripes.pool].buffers[: stripes.num_buffers]:
+        rows = np.array(buffer.copy()).reshape(plan.dp, kv.num_layers, -1, *buffer.shape[1:])
+        shards = np.split(rows[replica][:, pages].swapaxes(0, 1), plan.tp, axis=3)
+        spaces.append([shard.tobytes() for shard in shards])
+    for pool, name, first, stride in stripes.places:
+        tensor = plan.pools[pool].buffer(name)
+        size = tensor.page_bytes // len(spaces)
+        for start in range(first, first + plan.pools[pool].num_layers * stride, stride):
+            for shard in range(plan.tp):
+                yield b"".join(space[shard][start : start + size] for space in spaces)
 
 
 def zero_tail(page, name, used, size):

@@ -17,7 +17,8 @@ from kvjax.prefix.eviction import num_available
 from kvjax.tiers import Handover, Part, Storage, Tiers
 from kvjax.tiers.workers import run_job
 from tests.support.random_ops import RandomOps
-from tests.support.simulation import Device, Job
+from tests.support.simulated_device import POISON, Device
+from tests.support.simulation import Job
 
 
 class MemoryStorage(Storage):
@@ -89,6 +90,8 @@ class FlakyStorage(Storage):
 class SimulatedPages:
     """The simulation's device as `DevicePages`: its integers start each slot of the first layer."""
 
+    reads_stripes = True
+
     def __init__(self, plan, faults):
         self.plan, self.faults = plan, faults
 
@@ -106,13 +109,16 @@ class SimulatedPages:
         layout = self._layout(arena)
         buffer, size = layout.buffers[0], layout.page_size
         block = np.zeros((len(pages), layout.num_layers, *buffer.page_shape), buffer.dtype)
-        _integers(block, size)[:] = cache.arenas[arena][pages, :size]
+        found = cache.memory_of(arena)[pages.reshape(len(pages), -1), :size]
+        is_whole = (found == found[:, :1]).all(axis=1)
+        _integers(block, size)[:] = np.where(is_whole, found[:, 0], POISON)
         return [block]
 
     def scatter(self, cache, arena, pages, blocks):
         self.faults.maybe_raise()
-        size, real = self._layout(arena).page_size, pages > 0
-        cache.arenas[arena][pages[real], :size] = _integers(blocks[0], size)[real]
+        size, pages = self._layout(arena).page_size, pages.reshape(len(pages), -1)
+        real = pages[:, 0] > 0
+        cache.memory_of(arena)[pages[real], :size] = _integers(blocks[0], size)[real, None]
         return cache
 
     def scales(self, cache):
@@ -266,7 +272,7 @@ class TieredOps(RandomOps):
         arena = rng.choice(tree.arenas)
         self.tiers._pool.cache = self.device
         self.books.guard.is_changing = True
-        offloader.make_room(arena, rng.randint(arena.free.num_free, num_available(tree, arena)))
+        offloader.make_room(arena, rng.randint(arena.num_free, num_available(tree, arena)))
         offloader.copy([])
         self.books.guard.is_changing = False
 

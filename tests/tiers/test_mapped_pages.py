@@ -58,7 +58,7 @@ def test_direct_copies_store_and_load_what_copies_through_blocks_do(tmp_path, mo
         patch.delattr(device_pages, "gather_pages")
         patch.delattr(device_pages, "scatter_pages")
         assert write(plan, folders[0]) == read(plan, folders[0])
-    monkeypatch.setattr(device_pages.CachePages, "has_replicas", lambda *_: True)
+    monkeypatch.setattr(device_pages.CachePages, "needs_staging", lambda *_: True)
     write(plan, folders[1])
     direct, blocks = ({p.name: p.read_bytes() for p in f.rglob("*.kv")} for f in folders)
     assert direct == blocks

@@ -50,7 +50,8 @@ def read(plan, folder, cache=None, version="v1", **options):
         cache or random_cache(plan, 1),
     )
     for arena in books_of(manager).tree.arenas:
-        arena.free.assign(np.random.default_rng(0).permutation(arena.free.peek()))
+        if arena.slots is None:
+            arena.free.assign(np.random.default_rng(0).permutation(arena.free.peek()))
     with Tiers(manager, cache, storage=folder, **OPTIONS | options) as tiers:
         seq = admit(manager)
         cache = tiers.sync(cache, wait=True)
@@ -82,6 +83,26 @@ print(json.dumps({name: read(case_plan(name), sys.argv[1]) for name in CASES}))
 def test_pages_are_bit_identical_in_a_new_process(digests, name):
     written, got = digests
     assert got[name] == written[name]
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_stored_states_do_not_depend_on_whether_they_share_an_arena(tmp_path, shares):
+    layers, _ = CASES["recurrent"]
+    writer, reader = (small_plan(layers, fixed_state_pool=each) for each in (not shares, shares))
+    assert (writer.shares_arena, reader.shares_arena) == (shares, not shares)
+    digest = write(writer, tmp_path)
+    assert read(reader, tmp_path) == digest
+
+    def start(plan):
+        manager, cache = kvjax.CacheManager(plan, weight_version="v1"), random_cache(plan)
+        return manager, cache, admit(manager)
+
+    manager, cache, seq = start(writer)
+    pretend_to_run(manager, seq, LENGTH)
+    data = kvjax.tiers.Handover(manager, cache).export(cache, seq)
+    sent, (manager, cache, seq) = needed_bytes(manager, cache, seq), start(reader)
+    cache = kvjax.tiers.Handover(manager, cache).receive(cache, seq, data)
+    assert needed_bytes(manager, cache, seq) == sent
 
 
 def test_pages_are_bound_to_the_model_and_the_format_but_not_to_the_pool_size(tmp_path):

@@ -37,6 +37,7 @@ def machine_for(model):
             page_size=st.sampled_from([4, 1, 3]),
             num_draft_tokens=st.sampled_from([0, 4]),
             pair_keys=st.sampled_from([False, False, True]),
+            checkpoints_in_step=st.booleans(),
             policy=st.sampled_from(POLICY_NAMES),
             fault_rate=st.sampled_from([0.03, 0.2, 0]),
             tiers=st.fixed_dictionaries(

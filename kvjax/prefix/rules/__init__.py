@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 
 from kvjax.planning.plans import Group
 from kvjax.planning.retention import Scope
-from kvjax.prefix.rules.base import Arena, Context, Rule
+from kvjax.prefix.arenas import Arena
+from kvjax.prefix.rules.base import Context, Rule
 from kvjax.prefix.rules.paged import FullRule, LocalRule
 from kvjax.prefix.rules.whole import EncoderRule, StateRule
 

@@ -11,21 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from kvjax.allocators.free_list import FreeList, Pages
+from kvjax.allocators.free_list import Pages
 from kvjax.planning.retention import Length, Retention
+from kvjax.prefix.arenas import Arena
 from kvjax.prefix.nodes import NO_PAGES, Node, TreeListener
-from kvjax.prefix.queue import EvictionQueue
-
-
-class Arena:
-    """One free list, and the order in which its cached windows, states and encoder pages go."""
-
-    def __init__(self, name: str, free: FreeList) -> None:
-        self.name, self.free = name, free
-        self.full_width = self.paged_width = 0
-        """The pages that a column takes here: for full attention, and for all paged groups."""
-        self.queue: EvictionQueue[tuple[Node, int]] = EvictionQueue()
-        """Nodes with evictable pages of a rule other than full attention, and that rule's index."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +78,7 @@ class Rule(abc.ABC):
     ) -> None:
         self.index, self.groups, self.width = index, groups, len(groups)
         self.retention, self.arena, self.context = retention, arena, context
+        self.home, self.span = arena.home, arena.span
         self.page_size = context.page_size
         self.is_paged = retention.is_paged
         self.num_taken = 0
@@ -97,7 +87,7 @@ class Rule(abc.ABC):
 
     def take(self, count: int) -> Pages:
         self.num_taken += count
-        return self.arena.free.take(count)
+        return self.arena.take(count)
 
     def give(self, pages: Pages) -> None:
         self.num_taken -= len(pages)

@@ -5,8 +5,9 @@ import math
 
 from kvjax.allocators.free_list import Pages
 from kvjax.planning.retention import Retention
+from kvjax.prefix.arenas import Arena
 from kvjax.prefix.nodes import NEVER, Node
-from kvjax.prefix.rules.base import Arena, Context, Rule
+from kvjax.prefix.rules.base import Context, Rule
 
 SPARE, GATHERING, KEPT = range(3)
 """The first part of a rank in an arena's queue. See `Node.kept_from`, and `min_batch`."""

@@ -20,7 +20,8 @@ class Load:
         self.tree = tree = self.index.tree
         self.survey = survey = Survey(tree, prefix)
         room = [num_available(tree, arena) for arena in tree.arenas]
-        self.end, self.needed = survey.choose(survey.in_memory(), [~p for p in survey.pinned], room)
+        costs = [~pinned for pinned in survey.pinned]
+        self.end, self.needed = survey.choose(survey.in_memory(), costs, room, on_device=True)
         self.missing = [own[survey.device[g][own] == 0] for g, own in enumerate(self.needed)]
         """By group: the needed columns that the device lacks."""
 
@@ -79,7 +80,7 @@ class Load:
             self.offloader.make_room(rule.arena, count)
             fresh.append(rule.take(count))
             for group in rule.groups if count else ():
-                targets = rule.of_group(fresh[-1], group)
+                targets = rule.arena.locate(rule.of_group(fresh[-1], group))
                 loads.append(Copy(self.tree.groups[group].arena, targets, sources[group]))
         has_succeeded = self.offloader.copy(loads)
         for ledger, pages in zip(self.index.ledgers, sources, strict=True):

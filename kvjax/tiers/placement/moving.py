@@ -8,7 +8,7 @@ from kvjax.errors import InvalidArgumentError, SequenceError
 from kvjax.manager.admission import with_shorter_prompt
 from kvjax.manager.manager import CacheManager, books_of
 from kvjax.manager.sequence import Incoming, Sequence
-from kvjax.prefix.eviction import check_available, make_room
+from kvjax.prefix.eviction import check_available, demand_by_home, make_room
 from kvjax.prefix.hashes import root_digest
 from kvjax.prefix.identity import encode_label
 from kvjax.prefix.rules.base import Rule
@@ -86,7 +86,8 @@ class Move:
             )
         for group, rule in enumerate(self.tree.rule_of):
             pages = rule.of_group(seq.holdings.by_rule[rule.index].pages, group)
-            lists.append(pages[len(pages) - len(self.columns(group, seq.computed)) :])
+            first = len(pages) - len(self.columns(group, seq.computed))
+            lists.append(rule.arena.locate(pages[first:]))
         return lists
 
     def reserve(self, length: int) -> list[np.ndarray]:
@@ -105,9 +106,7 @@ class Move:
         counts = [self._num_lacking(rule, length) * rule.width for rule in tree.rules]
         old = seq.incoming
         if old is None or (*old[:2], [len(pages) for pages in old.pages]) != (have, length, counts):
-            demand = dict.fromkeys(tree.arenas, 0)
-            for rule, count in zip(tree.rules, counts, strict=True):
-                demand[rule.arena] += count
+            demand = demand_by_home(tree.rules, counts)
             for arena, count in demand.items():
                 check_available(tree, arena, count)
             self.books.guard.is_changing = True
@@ -117,7 +116,10 @@ class Move:
             taken = [rule.take(count) for rule, count in zip(tree.rules, counts, strict=True)]
             seq.incoming = old = Incoming(have, length, taken)
             self.books.guard.is_changing = False
-        return [rule.of_group(old.pages[rule.index], g) for g, rule in enumerate(tree.rule_of)]
+        return [
+            rule.arena.locate(rule.of_group(old.pages[rule.index], group))
+            for group, rule in enumerate(tree.rule_of)
+        ]
 
     def _num_lacking(self, rule: Rule, length: int) -> int:
         columns, have = self.columns(rule.groups.start, length), self.seq.computed

@@ -7,10 +7,11 @@ import numpy as np
 
 from kvjax.allocators.free_list import Pages
 from kvjax.manager.sequence import Rows
+from kvjax.planning.buckets import MAX_CHECKPOINTS
 from kvjax.planning.plans import Plan, arena_page_bytes
+from kvjax.prefix.arenas import Arena
 from kvjax.prefix.eviction import make_room, num_available
 from kvjax.prefix.nodes import Node, TreeListener
-from kvjax.prefix.rules.base import Arena
 from kvjax.prefix.tree import Tree
 from kvjax.tiers.placement.host_index import HostIndex
 from kvjax.tiers.placement.remote import Remote
@@ -186,7 +187,9 @@ class Offloader(TreeListener):
         self.index.place(node, group, offsets, host_pages)
         if (remote := self._writer()) is not None:
             write = remote.describe(node, group, node.start + offsets, host_pages)
-        self._saves.append(_Save(group, pages, host_pages, write))
+        # An evicted state's slot may have other pages by the time that the copy is made.
+        located = self.tree.rule_of[group].arena.locate(pages)
+        self._saves.append(_Save(group, located, host_pages, write))
 
     def copy(self, loads: Sequence[Copy]) -> bool:
         """Carry out the planned saves, then `loads`. If a rank fails, none of it has happened."""
@@ -248,7 +251,9 @@ def _next_demand(tree: Tree, rows: Rows) -> dict[Arena, int]:
         demand[paged.arena] += columns * paged.width
     for rule in tree.states:
         count = sum(not rule.is_writable(seq.holdings.by_rule[rule.index]) for seq in unsteady)
-        demand[rule.arena] += (count + plan.num_draft_tokens * len(index)) * rule.width
+        if plan.checkpoints_in_step:
+            count += MAX_CHECKPOINTS * sum(seq.computed < seq.prefill_end for seq in unsteady)
+        demand[rule.home] += (count + plan.num_draft_tokens * len(index)) * rule.width * rule.span
     for encoder in tree.encoders:
         lengths = [seq.identity.encoder_len for seq in unsteady if not seq.holdings.has_encoder()]
         demand[encoder.arena] += sum(-(-length // size) for length in lengths) * encoder.width

@@ -69,7 +69,7 @@ class Survey:
         return [(device | host) > 0 for device, host in zip(self.device, self.host, strict=True)]
 
     def choose(
-        self, have: Masks, costs: Masks, room: Sequence[int]
+        self, have: Masks, costs: Masks, room: Sequence[int], *, on_device: bool = False
     ) -> tuple[int, list[np.ndarray]]:
         """The last column at which a request could resume, and by group the columns that it needs.
 
@@ -77,6 +77,7 @@ class Survey:
             have: The columns that can be had.
             costs: The columns that would take up room.
             room: By arena, the pages that are available.
+            on_device: Whether that room is the device's, where states may take pages of KV.
         """
         groups, left = self.tree.groups, list(room)
         for group in self.encoders:
@@ -91,7 +92,10 @@ class Survey:
             if group not in self.encoders:
                 firsts = rule.first_column(ends)
                 fits &= _count_between(~have[group], firsts) == 0
-                left_at[groups[group].arena] -= _count_between(costs[group], firsts)
+                arena, price = (rule.home, rule.span) if on_device else (rule.arena, 1)
+                left_at[self.tree.arenas.index(arena)] -= price * _count_between(
+                    costs[group], firsts
+                )
         end = int(np.flatnonzero(fits & (left_at >= 0).all(axis=0))[-1])
         return end, [
             np.arange(len(self.host[group]) * with_encoder)

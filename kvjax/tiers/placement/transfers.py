@@ -17,6 +17,7 @@ class Copy(NamedTuple):
 
     arena: int
     device_pages: np.ndarray
+    """For states that span pages of KV, a row of those for each."""
     host_pages: np.ndarray
 
 
