@@ -1,4 +1,4 @@
-"""A pool's key and value arrays, and the four ways in which they can be laid out."""
+"""A pool's key and value arrays, and the five ways in which they can be laid out."""
 
 import dataclasses
 from typing import Any, Literal
@@ -13,7 +13,7 @@ from kvjax.pallas.padding import LANES, pad_axis, round_up
 from kvjax.pallas.pytrees import pytree
 from kvjax.pallas.rows import Rows
 
-Layout = Literal["split", "latent", "packed", "packed_latent"]
+Layout = Literal["split", "joined", "latent", "packed", "packed_latent"]
 
 _NUMBER_TYPES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2")
 
@@ -38,6 +38,7 @@ class KVPages:
 
     Layouts, where `pack` elements fill 32 bits:
         split: keys `[N, P, H, D]` and values `[N, P, H, Dv]`.
+        joined: `[N, P, H, D + Dv]`, each head's key and then its value, as vLLM keeps them.
         latent: MLA's `[N, P, 1, D]`. A row is the key, and its first `Dv` columns the value.
         packed: `[N, P, ceil(2H / pack), pack, W]`, for TPU. A token's rows are K0, V0, K1, V1...,
             padded to `W`, a multiple of 128. Heads of up to 64 have one row each, `[K | V]`.
@@ -62,6 +63,17 @@ class KVPages:
             raise InvalidArgumentError(f"k is {k.dtype} but v is {v.dtype}; they must agree.")
         _, page_size, heads, dim = k.shape
         return cls((k, v), "split", _number_type(k, dtype), page_size, heads, dim, v.shape[3])
+
+    @classmethod
+    def joined(cls, kv: Array, *, v_head_dim: int, dtype: Any = None) -> "KVPages":
+        check_shape("kv", kv, (None,) * 4)
+        _, page_size, heads, width = kv.shape
+        if not 0 < v_head_dim < width:
+            raise InvalidArgumentError(
+                f"v_head_dim must lie in [1, {width - 1}], to leave a key room, not {v_head_dim}."
+            )
+        dtype = _number_type(kv, dtype)
+        return cls((kv,), "joined", dtype, page_size, heads, width - v_head_dim, v_head_dim)
 
     @classmethod
     def latent(cls, kv: Array, *, v_head_dim: int, dtype: Any = None) -> "KVPages":
@@ -138,7 +150,7 @@ class KVPages:
             rows = jnp.concatenate([pad_axis(part, 2, self.head_width) for part in parts], axis=2)
             rows = pad_axis(rows.reshape(len(k), -1), 1, int(np.prod(stored.shape[2:])))
             return (rows.reshape(len(k), *stored.shape[2:]),)
-        return tuple(parts)
+        return (jnp.concatenate(parts, axis=2),) if self.layout == "joined" else tuple(parts)
 
     def read(self, slots: Array) -> tuple[Array, Array]:
         """Keys `[*slots.shape, H, D]` and values in `dtype`, without their scales applied."""
@@ -157,6 +169,8 @@ class KVPages:
         k, v = parts[0], parts[-1]
         if self.layout == "packed_latent":
             k = v = k[..., None, :]
+        elif self.layout == "joined":
+            v = k[..., self.head_dim :]
         elif self.layout == "packed":
             rows = k.reshape(*k.shape[:-3], -1, 2 * self.head_width)[..., : self.num_kv_heads, :]
             k, v = rows, rows[..., self.head_width :]

@@ -103,6 +103,18 @@ class PoolLayout:
     def is_tpu(self) -> bool:
         return self.platform in TPU_PLATFORMS
 
+    @functools.cached_property
+    def joined(self) -> "PoolLayout":
+        """The pool with "k" and "v" side by side in one buffer "kv", if it has plain ones."""
+        if self.is_tpu or self.kernel_dtype is None or self.heads.is_latent:
+            return self
+        keys, _, *others = self.buffers
+        row = self.heads.num_heads, self.heads.key_dim + self.heads.value_dim
+        both = dataclasses.replace(
+            keys, name="kv", page_shape=(*keys.slot_axes, *row), row_shape=row
+        )
+        return dataclasses.replace(self, buffers=(both, *others))
+
     def field(self, name: str) -> Field:
         if name not in self.fields:
             raise InvalidArgumentError(

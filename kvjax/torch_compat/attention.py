@@ -38,7 +38,7 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
         OutOfStepError: `batch` is not that of the last step that began on `views`.
     """
     _check(q, views, batch)
-    plan, room = views.plan, batch.inputs.bucket.num_tokens
+    plan, room = views.memory.jax_plan, batch.inputs.bucket.num_tokens
     layer = check_int("layer", layer, 0, len(plan.routes) - 1)
 
     def padded(name: str, rows: Any, fill: int) -> jax.Array:

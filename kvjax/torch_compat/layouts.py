@@ -20,9 +20,10 @@ def vllm_kv_caches(
 ) -> dict[str, Tensor | tuple[Tensor, ...]]:
     """Each layer's paged tensors, by the name that a block-table runner knows it by.
 
-    Attention gets `(k, v)`, each `[blocks, block_size, H, D]`; MLA gets `[blocks, block_size,
-    R + Q]`; a recurrent layer gets its states `[slots, ...]`, convolutions first. A layer that
-    shares another's KV gets that layer's memory.
+    On a cache made with `joined_kv=True`, attention gets vLLM 0.35's `[blocks, H, block_size,
+    D + Dv]`. On any other it gets `(k, v)`, each `[blocks, block_size, H, D]`, as the Ascend back
+    ends take them. MLA gets `[blocks, block_size, R + Q]`; a recurrent layer gets its states
+    `[slots, ...]`, convolutions first. A layer that shares another's KV gets that layer's memory.
 
     Args:
         layer_names: Each name's layer id. For a layer that keeps more than one thing, give
@@ -113,6 +114,13 @@ def _layer_tensors(
 
         return views.memory.view(f"{name!r} {where}", make)
 
+    def joined() -> Tensor:
+        both = views.memory.joined[layer.route.pool].view(layer.pages("k").dtype)
+        own = both.view(layout.num_layers, -1, size, *both.shape[2:])[layer.route.index]
+        return own.transpose(1, 2)
+
+    if layer.route.pool in views.memory.joined and not stacked:
+        return views.memory.view(f"joined K and V {where}", joined)
     names = [buffer.name for buffer in layout.buffers if buffer.name != "index"]
     if len(names) == 1:
         return blocks(names[0])

@@ -1,12 +1,13 @@
 """The memory behind a `TorchKVCache`."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
 import jax
 import torch
 
-from kvjax.errors import InvalidArgumentError, LeaseError
+from kvjax.errors import InvalidArgumentError, LeaseError, UnsupportedError
 from kvjax.planning.limits import MAX_INDEX, check_int
 from kvjax.planning.plans import Plan
 from kvjax.torch_compat.array_ops import bits
@@ -23,10 +24,35 @@ class Memory:
 
     def __init__(self, plan: Plan, device: torch.device, leaves: dict[Leaf, torch.Tensor]) -> None:
         self.plan, self.device, self.leaves = plan, device, leaves
+        self.joined: dict[int, torch.Tensor] = {}
+        """By pool, the array in which the leaves "k" and "v" lie side by side, if they do."""
+        self.jax_plan = plan
+        """The plan with the buffers of `arrays`."""
         self.refusal: str | None = None
         """Why torch may not use the memory now."""
         self.views: dict[str, torch.Tensor] = {}
         self._arrays: list[jax.Array] = []
+
+    @classmethod
+    def allocate(cls, plan: Plan, device: torch.device, joined_kv: bool) -> "Memory":
+        if not joined_kv:
+            return cls(plan, device, _allocate_leaves(plan, device))
+        jax_plan = dataclasses.replace(plan, pools=tuple(pool.joined for pool in plan.pools))
+        memory = cls(plan, device, _allocate_leaves(jax_plan, device))
+        memory.jax_plan = jax_plan
+        for index, pool in enumerate(plan.pools):
+            if pool.joined is not pool:
+                both = memory.joined[index] = memory.leaves[index, "kv"]
+                halves = both.split([pool.heads.key_dim, pool.heads.value_dim], -1)
+                memory.leaves[index, "k"], memory.leaves[index, "v"] = halves
+        return memory
+
+    def check_apart(self, what: str) -> None:
+        if self.joined:
+            raise UnsupportedError(
+                f"{what} needs keys and values in arrays of their own. Create the cache without "
+                "joined_kv=True."
+            )
 
     def check(self) -> None:
         if self.refusal:
@@ -38,8 +64,10 @@ class Memory:
         return self.leaves[leaf]
 
     def arrays(self) -> list[jax.Array]:
-        """The leaves in order, for JAX to read. They must not be donated."""
-        self._arrays = self._arrays or [from_torch(leaf) for leaf in self.leaves.values()]
+        """The leaves of `jax_plan` in order, for JAX to read. They must not be donated."""
+        self._arrays = self._arrays or [
+            from_torch(self.leaves[leaf]) for leaf in leaf_layouts(self.jax_plan)
+        ]
         return self._arrays
 
     def buffer(self, pool: int, name: str, index: int | None = None) -> torch.Tensor:
@@ -105,7 +133,7 @@ def describe(plan: Plan, leaf: Leaf) -> str:
     return f"{name!r} of pool {plan.pools[index].name!r}"
 
 
-def allocate_leaves(plan: Plan, device: torch.device) -> dict[Leaf, torch.Tensor]:
+def _allocate_leaves(plan: Plan, device: torch.device) -> dict[Leaf, torch.Tensor]:
     """Zeroed arrays from torch's allocator. Each pool is one block, so that K and V can stack."""
     leaves, layouts = {}, leaf_layouts(plan)
     for index, pool in enumerate(plan.pools):

@@ -150,6 +150,7 @@ class Loan:
     def __init__(self, views: TorchKVCache, *, copy: bool = False) -> None:
         check_type("views", views, TorchKVCache, "TorchKVCache.create")
         views.check()
+        views.memory.check_apart("A loan")
         dlpack.wait_for(views.device)
         plan, memory = views.plan, views.memory
         self._views, self._copy, self._is_closed = views, copy, False

@@ -1,4 +1,4 @@
-"""SGLang's pool methods and batch operations, over a `TorchKVCache` and a manager."""
+"""SGLang 1.0.1's pool methods and batch operations, over a `TorchKVCache` and a manager."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -20,19 +20,28 @@ from kvjax.torch_compat.batch import TorchBatch, table_entries, upload
 from kvjax.torch_compat.checks import check_ids, check_rows
 from kvjax.torch_compat.dlpack import torch_dtype
 from kvjax.torch_compat.layer import LayerView
+from kvjax.torch_compat.sglang_router import LayerRouter, attention_routes
 from kvjax.torch_compat.views import TorchKVCache
 
 
 class SGLangPool:
     """One object with the methods of all of SGLang's KV pools. Each layer id finds its own pool.
 
-    A `layer` is an id, or an object with a `layer_id`. A `loc` holds slots of that layer's group.
+    A `layer` is an id, or an object with a `layer_id`. A `loc` is a tensor of slots of that layer's
+    group. Writes also take SGLang's `KVWriteLoc`, whose own `loc` is for the layers of `group`.
+    Other layers need an entry under their group's name in its `window_locs`.
     """
 
-    def __init__(self, views: TorchKVCache) -> None:
+    def __init__(self, views: TorchKVCache, *, group: int | str = 0) -> None:
         check_type("views", views, TorchKVCache, "TorchKVCache.create or Lease.views")
         self._views = views
+        self._group = views.plan.groups[group_index(views.plan, group)].name
+        self._routes = attention_routes(views.plan)
         self._last_scales: dict[int, Any] = {}
+
+    @property
+    def layer_router(self) -> LayerRouter:
+        return LayerRouter(self, self._routes)
 
     def get_key_buffer(self, layer_id: int) -> Tensor:
         """A view `[slots, H, D]`; for MLA the whole rows. fp4 gives a decoded bf16 copy."""
@@ -53,7 +62,7 @@ class SGLangPool:
     def set_kv_buffer(
         self,
         layer: Any,
-        loc: Tensor,
+        loc: Any,
         cache_k: Tensor,
         cache_v: Tensor | None = None,
         k_scale: float | Tensor | None = None,
@@ -67,6 +76,7 @@ class SGLangPool:
         numbers. Once the layer holds rows, another one raises.
         """
         layer_id, views = _layer_id(layer), self._views
+        loc = self._write_slots(layer_id, loc)
         values: dict[str, Any] = {"k": cache_k, "v": cache_v}
         if self._layer(layer_id).layout.heads.is_latent:
             values, v_scale = {"kv": cache_k}, k_scale
@@ -90,10 +100,11 @@ class SGLangPool:
         return None
 
     def set_mla_kv_buffer(
-        self, layer: Any, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor
+        self, layer: Any, loc: Any, cache_k_nope: Tensor, cache_k_rope: Tensor
     ) -> None:
         """Store rows given in their two parts, `[T, 1, R]` and `[T, 1, Q]`."""
         (rank, rope), device = self._latent_widths(_layer_id(layer)), self._views.device
+        loc = self._write_slots(_layer_id(layer), loc)
         parts = [
             check_rows("cache_k_nope", cache_k_nope, (len(loc), 1, rank), device),
             check_rows("cache_k_rope", cache_k_rope, (len(loc), 1, rope), device),
@@ -130,13 +141,35 @@ class SGLangPool:
         scales[page, offset] = to_bytes(scale.float())
 
     def get_index_k_scale_buffer(
-        self, layer_id: int, seq_len: int, page_indices: Tensor
+        self,
+        layer_id: int,
+        seq_len_tensor: Tensor,
+        page_indices: Tensor,
+        seq_len_sum: int,
+        max_seq_len: int,
     ) -> tuple[Tensor, Tensor]:
-        """The bytes of a sequence's index keys `[seq_len, I]` and of the scales `[seq_len, 4]`."""
-        keys, scales = self._index_parts(layer_id)
-        pages = check_ids("page_indices", page_indices, len(keys), self._views.device)
-        count = check_int("seq_len", seq_len, 0, len(pages) * keys.shape[1])
-        return keys[pages].flatten(0, 1)[:count], scales[pages].flatten(0, 1)[:count]
+        """The bytes of index keys `[seq_len_sum, I]` and of their scales `[seq_len_sum, 4]`.
+
+        The sequences lie end to end. They have `seq_len_tensor [B]` and `page_indices [B, pages]`.
+        """
+        (keys, scales), device = self._index_parts(layer_id), self._views.device
+        pages = check_ids("page_indices", page_indices, len(keys), device)
+        size = keys.shape[1]
+        if pages.ndim != 2 or pages.shape[:1] != getattr(seq_len_tensor, "shape", None):
+            raise InvalidArgumentError(
+                f"seq_len_tensor must be [B], and page_indices [B, pages], not {list(pages.shape)}."
+            )
+        longest = check_int("max_seq_len", max_seq_len, 0, pages.shape[1] * size)
+        total = check_int("seq_len_sum", seq_len_sum, 0, len(pages) * longest)
+        lens = check_ids("seq_len_tensor", seq_len_tensor, longest + 1, device)
+        if lens.is_cpu and lens.sum() != total:
+            raise InvalidArgumentError(
+                f"seq_len_sum is {total}, and the lengths add to {lens.sum()}."
+            )
+        seq = torch.repeat_interleave(lens, output_size=total)
+        index = torch.arange(total, device=device) - (lens.cumsum(0) - lens)[seq]
+        place = pages[seq, index // size], index % size
+        return keys[place], scales[place]
 
     def mamba2_layer_cache(self, layer_id: int) -> LayerState:
         """Views `[slots, ...]` of a recurrent layer's convolution windows and temporal state."""
@@ -161,6 +194,7 @@ class SGLangPool:
     def get_contiguous_buf_infos(self, *, group: int | str = 0) -> BufferInfos:
         """For a transfer engine, a group's addresses, lengths and page sizes: K layers, then V."""
         views, infos = self._views, BufferInfos([], [], [])
+        views.memory.check_apart("get_contiguous_buf_infos")
         for pool in views.plan.arenas[
             views.plan.groups[group_index(views.plan, group)].arena
         ].pools:
@@ -171,8 +205,31 @@ class SGLangPool:
                     infos.page_bytes.append(buffer.page_bytes)
         return infos
 
-    def get_kv_size_bytes(self) -> int:
-        return sum(layout.total_bytes for layout in self._views.plan.pools)
+    def get_kv_size_bytes(self) -> int | tuple[int, int]:
+        """The bytes of all pools. With heads of values, those of the rest and of the values."""
+        pools = self._views.plan.pools
+        total = sum(layout.total_bytes for layout in pools)
+        values = sum(
+            layout.num_layers * layout.num_pages * layout.buffer(name).page_bytes
+            for layout in pools
+            if "v" in layout.fields
+            for name in layout.fields["v"].parts
+        )
+        return (total - values, values) if values else total
+
+    def _write_slots(self, layer_id: int, loc: Any) -> Any:
+        if not hasattr(loc, "window_locs"):
+            return loc
+        group = self.layer_router.route(layer_id).sub_pool
+        if group in (loc.window_locs or ()):
+            return loc.window_locs[group]
+        if group != self._group:
+            raise InvalidArgumentError(
+                f"Layer {layer_id} is in group {group!r}, and this KVWriteLoc has slots only for "
+                f"{self._group!r}. Give it window_locs[{group!r}], or give that group's back end "
+                f"an SGLangPool(views, group={group!r})."
+            )
+        return loc.loc if loc.full_loc is None else loc.full_loc
 
     def _layer(self, layer_id: int) -> LayerView:
         return LayerView(self._views.memory, layer_id)

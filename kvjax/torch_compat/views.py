@@ -13,7 +13,7 @@ from kvjax.pools.checks import check_type
 from kvjax.pools.routing import choose_role, group_index
 from kvjax.torch_compat.batch import TorchBatch, begin_step
 from kvjax.torch_compat.layer import LayerView
-from kvjax.torch_compat.memory import Memory, allocate_leaves
+from kvjax.torch_compat.memory import Memory
 from kvjax.torch_compat.scales import ScaleWatch
 
 _OTHER_PLAN = (
@@ -35,12 +35,19 @@ class TorchKVCache:
         self._scales, self._is_new = ScaleWatch(memory), record == NEW_RECORD
 
     @classmethod
-    def create(cls, plan: Plan, *, device: torch.device | str | int = "cpu") -> Self:
-        """Allocate one device's part of `plan` with torch's allocator, zeroed."""
+    def create(
+        cls, plan: Plan, *, device: torch.device | str | int = "cpu", joined_kv: bool = False
+    ) -> Self:
+        """Allocate one device's part of `plan` with torch's allocator, zeroed.
+
+        Args:
+            joined_kv: Keep each head's key and value side by side, as vLLM's back ends want them.
+                Views of "k" and "v" are then strided. The tiers store the same pages either way.
+        """
         check_plan(plan)
         where = torch.empty(0, device=device).device
         with torch.inference_mode(False):
-            return cls(Memory(plan, where, allocate_leaves(plan, where)))
+            return cls(Memory.allocate(plan, where, joined_kv))
 
     @property
     def plan(self) -> Plan:

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from kvjax.pallas import RaggedBatch
+from kvjax.pallas import KVPages, RaggedBatch
 from tests.pallas.reference import DTYPES, by_head, dense_attention, make_pages, poison, quantize
 
 
@@ -29,6 +29,7 @@ class PoolCase(Case):
     v_scale: float | tuple[float, ...] | None = None
     packed: bool = False
     """The TPU layout for all of `backends`. The TPU back end gets it in any case."""
+    joined: bool = False
     as_bits: bool = False
 
     @property
@@ -47,6 +48,8 @@ class PoolCase(Case):
         k, v = (x.reshape(-1, self.page_size, *x.shape[1:]) for x in (k, v))
         packed = backend == "tpu" or (self.packed and backend in self.backends)
         as_bits = self.as_bits and backend == "xla"
+        if self.joined and not packed:
+            return KVPages.joined(np.concatenate([k, v], axis=3), v_head_dim=v.shape[3])
         return make_pages(k, v.shape[3] if self.latent else v, packed=packed, as_bits=as_bits)
 
     @property

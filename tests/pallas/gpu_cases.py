@@ -29,6 +29,7 @@ ATTENTION = [
     AttentionCase("head-512", seqs=_MIXED[2:], head_dim=512, q_heads=16),
     AttentionCase("packed", seqs=_UNEVEN[1:4], kv_heads=3, q_heads=6, **_PACKED),
     AttentionCase("packed-64", seqs=_MIXED[2:], head_dim=64, **_PACKED, **_FP8),
+    AttentionCase("joined", seqs=_MIXED[2:], head_dim=72, v_head_dim=64, joined=True),
     AttentionCase("packed-mla", seqs=_UNEVEN[1:4], **_PACKED, **_MLA),
 ]
 BY_CARD = [AttentionCase("head-256", seqs=_MIXED[2:], head_dim=256)]
@@ -37,6 +38,7 @@ WRITE = [
     WriteCase("many-blocks", num_tokens=90, kv_heads=3, head_dim=192, v_head_dim=64),
     WriteCase("quantized", kv_dtype="fp8_e4m3", k_scale=0.25, v_scale=2.0, head_dim=20),
     WriteCase("packed", head_dim=64, kv_heads=3, **_PACKED),
+    WriteCase("joined", head_dim=64, v_head_dim=32, joined=True),
     WriteCase("packed-mla", latent=True, head_dim=576, v_head_dim=512, **_PACKED),
 ]
 _MANY = tuple((i % 50, i % 3) for i in range(1100))

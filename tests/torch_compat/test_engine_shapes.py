@@ -11,9 +11,12 @@ from kvjax import MHA, MLA, InvalidArgumentError, LayerSpec, OutOfPagesError, Un
 from kvjax.manager import split_page_table
 from kvjax.torch_compat import (
     Lease,
+    Loan,
     SGLangAllocator,
     SGLangPool,
     TorchKVCache,
+    TorchPages,
+    attend,
     carve_states,
     page_major_buffers,
     vllm_kv_caches,
@@ -42,8 +45,26 @@ def test_sglang_buffers_are_views_that_jax_reads():
         assert torch.equal(keys[LOC], k)
         assert not pool.get_key_buffer(0).any()
         assert pool.get_contiguous_buf_infos() == infos
-        assert pool.get_kv_size_bytes() == plan.pools[0].total_bytes
+        assert pool.get_kv_size_bytes() == (2 * keys.nbytes, 2 * values.nbytes)
     assert np.array_equal(lease.cache.pools[0].read(1, LOC.numpy())[1], on_host(v))
+
+
+def test_the_router_writes_each_layer_at_its_own_groups_slots():
+    window = LayerSpec(specs.HEADS, retention=kvjax.Retention("window", 8))
+    views, x = make_views(specs.FULL, window, specs.RECURRENT), random(3, 2, 16)
+    router = SGLangPool(views).layer_router
+    assert router.sub_pools() == (("full", (0,), None), ("window", (1,), 8))
+    assert (router.routes_to("window"), router.routes_to("swa")) == (True, False)
+    loc = types.SimpleNamespace(loc=LOC, full_loc=None, window_locs={})
+    loc.window_locs["window"] = LOC // 4 + 4
+    for layer, slots in enumerate((LOC, LOC // 4 + 4)):
+        router.layer(layer).store(layer, loc, x, -x)
+        assert torch.equal(router.read(layer).value()[slots], -x)
+    loc.window_locs = None
+    with pytest.raises(InvalidArgumentError, match="group='window'"):
+        router.layer(1).store(1, loc, x, x)
+    with pytest.raises(InvalidArgumentError, match="keeps no keys"):
+        router.layer(2)
 
 
 def test_fp8_scales_saturate_and_become_the_layers():
@@ -81,9 +102,11 @@ def test_an_index_page_holds_all_keys_and_then_all_scales():
     page = pool.get_index_k_with_scale_buffer(0)[2]
     assert torch.equal(page[128:256], key[0].view(torch.uint8))
     assert page[4 * 128 :].view(torch.float32).tolist() == [0, 0.5, 0, 0]
-    keys, scales = pool.get_index_k_scale_buffer(0, 6, torch.tensor([1, 2]))
-    assert torch.equal(keys[[5, 0]], key[:2].view(torch.uint8))
-    assert scales.view(torch.float32).flatten().tolist() == [2, 0, 0, 0, 0, 0.5]
+    pages = torch.tensor([[1, 2], [2, 0]])
+    keys, scales = pool.get_index_k_scale_buffer(0, torch.tensor([6, 2]), pages, 8, 6)
+    assert torch.equal(keys[[5, 0, 7]], key.view(torch.uint8)[[0, 1, 0]])
+    assert scales.view(torch.float32).flatten().tolist() == [2, 0, 0, 0, 0, 0.5, 0, 0.5]
+    assert pool.get_kv_size_bytes() == sum(each.total_bytes for each in views.plan.pools)
     assert torch.equal(views.read(0, LOC, "index"), key.float() * scale[:, None])
     assert [each.shape[-1] for each in pool.get_kv_buffer(0)] == [656, 512]
 
@@ -166,6 +189,35 @@ def test_vllm_tensors_by_layer_name():
         vllm_kv_caches(views, {"both": 2})
     with pytest.raises(InvalidArgumentError, match="must divide"):
         vllm_kv_caches(views, names, block_size=3)
+
+
+@pytest.mark.parametrize("kv_dtype", ["bf16", "fp8_e4m3"])
+def test_joined_keys_and_values_attend_and_are_stored_like_any_others(kv_dtype, tmp_path):
+    spec = specs.model(*[LayerSpec(MHA(2, 64, 32))] * 2)
+    plan, outputs = small_plan(spec, kv_dtype=kv_dtype), []
+    k, v, q = (random(9, 2, n, seed=i, dtype=torch.bfloat16) for i, n in enumerate((64, 32, 64)))
+    for joined_kv, cached in ((True, 0), (False, 8), (True, 8)):
+        views = TorchKVCache.create(plan, device=DEVICE, joined_kv=joined_kv)
+        manager = kvjax.CacheManager(plan, weight_version="v")
+        options = {"prefetch_policy": "wait_complete", "prefetch_threshold": 1, "load_threshold": 1}
+        with kvjax.Tiers(
+            manager, views, storage=tmp_path, device_pages=TorchPages(views), **options
+        ) as tiers:
+            seq = manager.admit(range(9))
+            tiers.sync(views, wait=True)
+            assert seq.num_cached == cached
+            batch = views.begin(manager.prepare([seq], 9 - cached))
+            views.write(1, batch.slot_mapping["full"], k=k[cached:], v=v[cached:])
+            outputs.append(attend(q[cached:], views, 1, batch)[-1])
+            manager.commit(batch.step)
+            tiers.flush(views)
+    torch.testing.assert_close(outputs[1:], outputs[:1] * 2, atol=0.02, rtol=0)
+    both = vllm_kv_caches(views, {"a": 1}, block_size=2)["a"]
+    assert both.shape == (34, 2, 2, 96)
+    halves = [views.pages(1, name).flatten(0, 1).float() for name in "kv"]
+    assert torch.equal(both.float().transpose(1, 2).flatten(0, 1), torch.cat(halves, -1))
+    with pytest.raises(UnsupportedError, match="joined_kv"):
+        Loan(views)
 
 
 def test_page_major_buffers():

@@ -74,6 +74,9 @@ def find_sources(pages: KVPages, pack: int = 1) -> tuple[Source, ...]:
     key_width, value_width = pack * pages.head_dim, pack * pages.v_head_dim
     if pages.is_latent:
         return (Source(0, 0, 0, key_width),)
+    if pages.layout == "joined":
+        stride = key_width + value_width
+        return Source(0, 0, stride, key_width), Source(0, key_width, stride, value_width)
     if pages.layout == "packed":
         stride = 2 * pages.head_width
         return Source(0, 0, stride, key_width), Source(0, pages.head_width, stride, value_width)

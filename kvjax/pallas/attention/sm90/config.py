@@ -114,7 +114,7 @@ def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) ->
     Their keys are then read in longer runs, and a softmax serves more bytes. But there are more
     workers to each head, and so more parts to merge, which a small batch feels.
     """
-    if _is_padded(pages) or pages.layout == "packed":
+    if _is_padded(pages) or pages.layout in ("packed", "joined"):
         return 1
     is_small = len(q) * pages.num_kv_heads < 64
     width = MAX_COLUMNS // 2 if is_small or shares_prefix else MAX_COLUMNS
