@@ -185,7 +185,7 @@ class Scheduler:
             if not budget:
                 break
             num_tokens = min(todo, budget)
-            if num_tokens > 1:  # With recurrent layers, stop where the state can be kept for reuse.
+            if num_tokens > 1:  # It may have to stop where a recurrent state is worth caching.
                 num_tokens = self.manager.chunk_len(job.seq, num_tokens)
             chooses = num_tokens == todo and not job.forks
             num_drafts = min(self.plan.num_draft_tokens, job.room - 1, budget - num_tokens)

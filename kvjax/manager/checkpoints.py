@@ -53,7 +53,12 @@ def publish(tree: Tree, chunk: Chunk) -> None:
 
 
 def _turn_start(seq: SequenceState) -> int:
-    """Where a chat's next turn can resume, whatever the template does to this prompt's end."""
+    """Where a chat's next turn can resume, whatever the template does to this prompt's end.
+
+    It is 0 if this prompt went on from the very end of a cached one: its template drops nothing.
+    """
+    if 0 < seq.num_cached == seq.num_matched and not seq.branch_at:
+        return 0
     return _boundary(seq, seq.prefill_end - TEMPLATE_TOKENS)
 
 

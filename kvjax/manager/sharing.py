@@ -14,7 +14,7 @@ from kvjax.manager.stats import TierStats
 from kvjax.prefix.holdings import Holdings
 from kvjax.prefix.keys import PrefixKey
 from kvjax.prefix.nodes import NEVER, Node
-from kvjax.prefix.resuming import keep, last_resumable, stop_keeping
+from kvjax.prefix.resuming import keep, last_resumable, stop_keeping, stop_keeping_earlier_states
 from kvjax.prefix.tree import Tree
 
 
@@ -109,6 +109,8 @@ class Sharing:
             keep(tree, matched)
         elif tree.partial:
             stop_keeping(tree, anchor)
+            if self.checkpoints_in_step:
+                stop_keeping_earlier_states(tree, anchor)
         if anchor is not matched:
             tree.prune(matched)
         self.expect_prefill(seq)

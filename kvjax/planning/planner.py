@@ -181,7 +181,7 @@ class Planner:
         num_columns = -(-max(longest + spare, self.max_encoder_len) // options.page_size)
         tokens = [n for n, scope in zip(counts.units, self.scopes, strict=True) if scope != "state"]
         if options.max_running_requests is None and tokens:
-            if self.stripes and options.request_len is None:
+            if self.stripes and options.max_total_tokens is None:
                 num_requests = max(num_requests, self.sizers[0].short_requests(counts.units))
             row_bytes = 4 * len(tokens) * num_columns
             page_bytes = max(sizer.total_bytes(counts.units) for sizer in self.sizers)

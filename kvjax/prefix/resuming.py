@@ -1,5 +1,7 @@
 """Where a request can resume, and which window pages and states are worth keeping for that."""
 
+import itertools
+
 from kvjax.prefix.nodes import Node
 from kvjax.prefix.rules.base import Rule
 from kvjax.prefix.tree import Tree
@@ -34,3 +36,10 @@ def stop_keeping(tree: Tree, node: Node) -> None:
         branch = branch.parent
     for rule in tree.partial:
         rule.stop_keeping(node, branch.end)
+
+
+def stop_keeping_earlier_states(tree: Tree, node: Node) -> None:
+    """Likewise for the states since the last branch, which were kept in case it went on there."""
+    for each in itertools.takewhile(lambda each: not each.is_branch, node.ancestry()):
+        for rule in tree.states:
+            rule.stop_keeping(each, each.start)

@@ -3,6 +3,7 @@
 import pytest
 
 import kvjax
+from kvjax.prefix.rules.partial import SPARE
 from tests.support.simulation import Job, Simulation, tiny_plan
 
 SYSTEM = list(range(1000, 1500))
@@ -11,6 +12,13 @@ SYSTEM = list(range(1000, 1500))
 def simulate(model="full+spanning", **options):
     defaults = {"page_size": 16, "num_pages": 256, "context_len": 2048, "checkpoints_in_step": True}
     return Simulation(tiny_plan(model, **defaults | options))
+
+
+def evict_spare_states(sim):
+    """As on a busy server, where only the kept ones last."""
+    (rule,) = sim.books.tree.states
+    while (item := rule.arena.queue.first()) and rule.arena.queue.rank(item)[0] == SPARE:
+        rule.evict(item[0], 1)
 
 
 def hit(sim, tokens, **options):
@@ -54,10 +62,16 @@ def test_a_branch_must_lie_within_the_sequence():
 def test_the_next_turn_loses_little_if_the_template_drops_the_prompts_end(length):
     sim, history = simulate(), SYSTEM[:length]
     sim.serve([*history, 1, 2, 3, 4], num_new=40)
-    for rule in sim.books.tree.states:  # As on a busy server, only the kept states last.
-        while (item := rule.arena.queue.first()) and not rule.arena.queue.rank(item)[0]:
-            rule.evict(item[0], 1)
+    evict_spare_states(sim)
     assert hit(sim, history + [5] * 30) > length - 4 - 16
+
+
+def test_a_chat_whose_template_drops_nothing_keeps_one_state():
+    sim, history = simulate(), SYSTEM
+    for turn in range(3):
+        history = sim.serve(history + [turn] * 50, num_new=40).tokens
+    evict_spare_states(sim)
+    assert sim.manager.stats().groups["state"].evictable == 1
 
 
 def test_guesses_evict_nothing_and_no_checkpoint_makes_a_step_fail():

@@ -251,6 +251,9 @@ def _next_demand(tree: Tree, rows: Rows) -> dict[Arena, int]:
         demand[paged.arena] += columns * paged.width
     for rule in tree.states:
         count = sum(not rule.is_writable(seq.holdings.by_rule[rule.index]) for seq in unsteady)
+        if rows.saves_every_page:  # A steady sequence that starts a page takes a slot too.
+            limits = numbers.steady_until[index]
+            count += int(np.count_nonzero((limits > 0) & (limits == numbers.computed[index])))
         if plan.checkpoints_in_step:
             count += MAX_CHECKPOINTS * sum(seq.computed < seq.prefill_end for seq in unsteady)
         demand[rule.home] += (count + plan.num_draft_tokens * len(index)) * rule.width * rule.span
