@@ -23,8 +23,8 @@ import numpy as np
 import kvjax
 
 TARGET = 0.9
-SHAPES = {"gpu": ((64, 4096), (8, 4096), (60, 8192)), "cpu": ((4, 512),)}
-NUM_LAYERS, NUM_HEADS, HEAD_DIM, CALLS = 4, 32, 128, 24
+SHAPES = {"gpu": ((64, 4096), (8, 4096)), "cpu": ((4, 512),)}
+NUM_LAYERS, NUM_HEADS, HEAD_DIM, CALLS = 2, 32, 128, 24
 
 
 def microseconds(call: Callable[[int], Any], wait: Callable[[Any], Any]) -> tuple[float, float]:

@@ -39,17 +39,18 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
     """
     _check(q, views, batch)
     plan, room = views.memory.jax_plan, batch.inputs.bucket.num_tokens
+    (count,) = batch.positions.shape
     layer = check_int("layer", layer, 0, len(plan.routes) - 1)
 
     def padded(name: str, rows: Any, fill: int) -> jax.Array:
-        if not isinstance(rows, Tensor) or rows.shape[:1] != batch.positions.shape:
+        if not isinstance(rows, Tensor) or rows.shape[:1] != (count,):
             raise InvalidArgumentError(
-                f"{name} must be a tensor with a row for each of the step's {len(batch.positions)} "
-                f"tokens, not {getattr(rows, 'shape', type(rows).__name__)}."
+                f"{name} must be a tensor with a row for each of the step's {count} tokens, "
+                f"not {getattr(rows, 'shape', type(rows).__name__)}."
             )
-        if len(rows) < room:
+        if count < room:
             rows = torch.nn.functional.pad(
-                rows, (0, 0) * (rows.ndim - 1) + (0, room - len(rows)), value=fill
+                rows, (0, 0) * (rows.ndim - 1) + (0, room - count), value=fill
             )
         return shared(rows)
 
@@ -76,7 +77,7 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
     results, shape = jax.tree.flatten(
         _attend([*leaves, record], inputs, arrays, plan, tuple(static))
     )
-    return jax.tree.unflatten(shape, results_to_torch(results, len(q)))
+    return jax.tree.unflatten(shape, results_to_torch(results, count))
 
 
 @functools.cache

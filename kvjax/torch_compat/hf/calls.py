@@ -1,6 +1,7 @@
 """Reads what a forward call asks for out of its arguments, and cuts them down to fewer tokens."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class Call:
     def private(self) -> "Call":
         return dataclasses.replace(self.unsplit(), is_private=True)
 
-    @property
+    @functools.cached_property
     def lens(self) -> np.ndarray:
         return self.width - self.pads
 

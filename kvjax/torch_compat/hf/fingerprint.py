@@ -19,6 +19,7 @@ _IRRELEVANT = {
     "rope_deltas",
 }
 _PEFT_SWITCHES = {"_active_adapter", "_disable_adapters"}
+_SAMPLE_LEN = 32
 _CHECKSUM_WIDTH = 1021
 """A prime, so that the checksum's rows do not line up with those of a weight."""
 
@@ -30,23 +31,24 @@ class Snapshot:
         self.modules = dict(model.named_modules())
         self.settings: list[Any] = []
         """Each module's class and plain attributes, such as an adapter's scale."""
-        self.attributes: list[Any] = []
-        """The values that those were copied from."""
         self.tensors: dict[str, Tensor] = {}
         for path, module in self.modules.items():
             if _follows_length(module):
                 continue
             attributes = _attributes(module)
-            self.attributes += attributes.values()
             self.settings.append((path, type(module).__qualname__, plain(attributes)))
             for name, tensor in {**module._parameters, **module._buffers, **attributes}.items():
                 if isinstance(tensor, Tensor):
                     self.tensors.update(_plain_tensors(f"{path}.{name}", tensor))
+        self.mode_dependent = [model, *filter(_drops_out, self.modules.values())]
+        """Whose training mode matters. PEFT leaves the modules that it adds in that mode."""
         self._samples = collections.defaultdict(list)
         for tensor in self.tensors.values():
             if not tensor.is_meta:
                 flat = _in_memory_order(tensor)
-                self._samples[tensor.device, tensor.dtype].append(flat[:: len(flat) // 7 + 1])
+                self._samples[tensor.device, tensor.dtype].append(
+                    flat[len(flat) // 2 :][:_SAMPLE_LEN]
+                )
 
     def samples(self) -> list[bytes]:
         """A few values of each tensor, as they are now."""
@@ -93,19 +95,29 @@ def config_fields(config: PreTrainedConfig) -> dict[str, Any]:
     }
 
 
+def attribute_names(fields: dict[str, Any]) -> list[str]:
+    """Those of a module's own attributes that may bear on its results."""
+    names = sorted(fields.keys() - _IRRELEVANT)
+    return [name for name in names if name[0] != "_" or name in _PEFT_SWITCHES]
+
+
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
     fields, kind = vars(module).copy(), type(module)
     found = {
         name: fields[name]
-        for name in sorted(fields.keys() - _IRRELEVANT)
-        if (name[0] != "_" or name in _PEFT_SWITCHES)
+        for name in attribute_names(fields)
         # A method that was replaced on this module alone is the business of hooks.py.
-        and not (callable(fields[name]) and hasattr(kind, name))
+        if not (callable(fields[name]) and hasattr(kind, name))
     }
     found["forward"] = kind.forward
     if isinstance(config := found.get("config"), PreTrainedConfig):
         found["config"] = config._attn_implementation
     return found
+
+
+def _drops_out(module: torch.nn.Module) -> bool:
+    rates = [value for name, value in vars(module).items() if "drop" in name or name == "p"]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 def _follows_length(module: torch.nn.Module) -> bool:

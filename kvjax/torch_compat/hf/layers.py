@@ -12,7 +12,7 @@ from kvjax.errors import UnsupportedError
 from kvjax.planning.formats import RecurrentState
 from kvjax.planning.retention import Retention
 from kvjax.torch_compat.hf.grid import Grid, check_no_gradient
-from kvjax.torch_compat.hf.rows import Rows
+from kvjax.torch_compat.hf.rows import Pass, Rows
 
 Expand = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
@@ -34,6 +34,7 @@ class AttentionLayer(CacheLayerMixin):
         self.is_initialized = route is not None
         self._retention = plan.groups[route.group].retention if route else Retention()
         self._heads = plan.pools[route.pool].heads if route else None
+        self._is_latent = self._heads is not None and self._heads.is_latent
         self.is_sliding = self._retention.is_local and slides
         self.latents: tuple[Tensor, Tensor, Expand] | None = None
         """What the model last expanded to heads, and how."""
@@ -53,9 +54,12 @@ class AttentionLayer(CacheLayerMixin):
     def update(
         self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        self._rows.running().unwritten.discard((self._layer, "attention"))
-        if self._heads is None or not self._heads.is_latent:
-            return self._append("k", key_states), self._append("v", value_states)
+        running = self._rows.running()
+        running.unwritten.discard((self._layer, "attention"))
+        if not self._is_latent:
+            keys, values = self._append(running, ("k", key_states), ("v", value_states))
+            return keys, values
+        assert self._heads is not None
         if (latents := self.latents) is None:
             return self._update_latents(key_states, value_states, self._heads.value_dim)
         # Some releases cache what they have expanded. The pool keeps what it was expanded from.
@@ -66,9 +70,9 @@ class AttentionLayer(CacheLayerMixin):
         """If `compact`, each row's padding comes last, in `keys` and in the result."""
         running = self._rows.running()
         if not compact or not running.pads.any():
-            return self._append("index", keys)
-        new_pads = (running.pads - running.past).clip(0)
-        return _shifted(self._append("index", _shifted(keys, -new_pads)), running.pads)
+            return self._append(running, ("index", keys))[0]
+        keys = _shifted(keys, -(running.pads - running.past).clip(0))
+        return _shifted(self._append(running, ("index", keys))[0], running.pads)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self._rows.past - self._first_column + query_length, self._first_column
@@ -85,7 +89,7 @@ class AttentionLayer(CacheLayerMixin):
         return max(self._rows.past - self._retention.num_tokens + 1, 0) if self.is_sliding else 0
 
     def _copy(self, name: str) -> Tensor | None:
-        if self._heads is None or self._heads.is_latent or self._retention.is_local:
+        if self._heads is None or self._is_latent or self._retention.is_local:
             return None
         rows, running = self._rows, self._rows.current
         end = rows.past
@@ -97,12 +101,20 @@ class AttentionLayer(CacheLayerMixin):
             return rows.read_between_calls(self._layer, name)
         return running.grid.read(self._layer, name, 0)
 
-    def _append(self, name: str, states: Tensor) -> Tensor:
-        check_no_gradient(states)
-        return self._rows.append(self._layer, name, states, self._first_column)
+    def _append(self, running: Pass, *fields: tuple[str, Tensor]) -> list[Tensor]:
+        """Take each field's `[rows, ..., new columns, width]`, and give all that the model sees."""
+        rows, layer, past, views = self._rows, self._layer, running.past, []
+        first = self._first_column if self.is_sliding else 0
+        first_kept = min(first, running.stored)
+        for name, states in fields:
+            if states.requires_grad:
+                check_no_gradient(states)
+            columns = rows.working.get((layer, name)) or rows.load(layer, name, states, first)
+            views.append(columns.append(states, past, first, first_kept))
+        return views
 
     def _update_latents(self, latent: Tensor, rope: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-        rows = self._append("kv", torch.cat([latent, rope], -1))
+        [rows] = self._append(self._rows.running(), ("kv", torch.cat([latent, rope], -1)))
         return rows[..., :rank], rows[..., rank:]
 
 

@@ -26,7 +26,7 @@ from kvjax.torch_compat.hf.calls import Call
 from kvjax.torch_compat.hf.grid import Grid, group_of
 from kvjax.torch_compat.hf.working import Columns
 
-_MAX_WAITING = 64
+_MAX_WAITING = 256
 """The most decoded columns that go to the pool in one step."""
 
 StoreStates = Callable[[Grid], None]
@@ -39,6 +39,8 @@ class Pass:
 
     past: int
     num_new: int
+    stored: int
+    """How many of the past columns the pool has."""
     pads: np.ndarray
     """`[rows]`: the padding columns, counted from the grid's start."""
     grid: Grid | None
@@ -97,20 +99,17 @@ class Rows:
             )
         return self.current
 
-    def append(self, layer: int, name: str, states: Tensor, first: int) -> Tensor:
-        """Take the pass's `[rows, ..., new columns, width]`, and view all from column `first`."""
-        running, columns = self.running(), self.working.get((layer, name))
-        past, end = running.past, running.past + running.num_new
-        if states.shape[-2] != running.num_new:
+    def load(self, layer: int, name: str, like: Tensor, first: int) -> Columns:
+        """Add a field to the working copy, with the pool's columns from `first` on."""
+        running = self.running()
+        assert running.grid is not None
+        if like.shape[-2] != running.num_new:
             raise UnsupportedError(
-                f"Layer {layer} caches {states.shape[-2]} columns for {running.num_new} tokens."
+                f"Layer {layer} caches {like.shape[-2]} columns for {running.num_new} tokens."
             )
-        if columns is None or not columns.serves(past):
-            assert running.grid is not None
-            held = running.grid.read(layer, name, first) if first < past else states[..., :0, :]
-            columns = self.working[layer, name] = Columns(held.to(states), first, running.num_new)
-        columns.put(states, past, min(first, past - len(self._waiting)))
-        return columns.view(first, end)
+        held = running.grid.read(layer, name, first) if first < running.past else like[..., :0, :]
+        self.working[layer, name] = Columns(held.to(like), first, running.num_new)
+        return self.working[layer, name]
 
     def start(
         self,
@@ -125,7 +124,14 @@ class Rows:
         """
         conditions = call.identities, torch.is_inference_mode_enabled()
         if conditions == self._conditions and self._can_wait(call):
-            self.current = Pass(self.width, 1, call.pads, None, set(self.backing.written_roles))
+            self.current = Pass(
+                self.width,
+                1,
+                self.width - len(self._waiting),
+                call.pads,
+                None,
+                set(self.backing.written_roles),
+            )
             return self.current
         self.flush(store_states)
         if conditions != self._conditions:
@@ -213,6 +219,7 @@ class Rows:
         if self._marked_at is not None and self._marked_at >= width:
             self._marked_at = None
         self.width, self._is_loaded = width, False
+        self.working = {key: each for key, each in self.working.items() if each.filled_at <= width}
         return None
 
     def select(self, chosen: list[int]) -> None:
@@ -390,5 +397,5 @@ class Rows:
         except BaseException:
             self.backing.manager.cancel(step)
             raise
-        self.current = Pass(past, num_new, grid.pads, grid, set(self.backing.written_roles))
+        self.current = Pass(past, num_new, past, grid.pads, grid, set(self.backing.written_roles))
         return self.current

@@ -145,7 +145,6 @@ class Runner:
             )
         name = None if digest == self._planned else digest
         call = sharing.with_identities(call, name, device, hooks.adapter_names)
-        call = dataclasses.replace(call, has_hooks=bool(hooks.codes))
         if starts_over:
             rows.release()
         obstacle = sharing.obstacle(self.abilities, self._identity.spec, call, kwargs)
@@ -165,9 +164,7 @@ class Runner:
         )
         if obstacle is None:
             try:
-                with hooks.watching():
-                    # A new hook may act only on tokens that a hit would skip, so it sees them all.
-                    output = run(call if hooks.codes <= self._idle_hooks else call.unsplit())
+                output = self._run_watched(run, call, hooks) if hooks.codes else run(call)
             except HookActedError as error:
                 self._acting_hooks |= error.codes
                 obstacle = _HOOK_ACTS
@@ -179,6 +176,12 @@ class Runner:
                 return output
         self.report(obstacle)
         return run(call.private())
+
+    def _run_watched(self, run: Callable[..., Any], call: calls.Call, hooks: Hooks) -> Any:
+        call = dataclasses.replace(call, has_hooks=True)
+        with hooks.watching():
+            # A new hook may act only on tokens that a hit would skip, so it sees them all.
+            return run(call if hooks.codes <= self._idle_hooks else call.unsplit())
 
     def _look(self, cache: PagedCache, read_weights: bool) -> _Look:
         look = None if read_weights else cache.look

@@ -56,9 +56,7 @@ def check_dtype(plan: Plan, was: torch.dtype, dtype: torch.dtype) -> None:
 
 
 def check_is_evaluating(snapshot: Snapshot) -> None:
-    root, *others = snapshot.modules.values()
-    # PEFT leaves the modules that it adds in training mode, which matters only with dropout.
-    if root.training or any(module.training and _drops_out(module) for module in others):
+    if any(module.training for module in snapshot.mode_dependent):
         raise UnsupportedError("Cached KV carries no gradient or dropout. Call model.eval().")
 
 
@@ -123,8 +121,3 @@ def _spec_of(config: Any) -> ModelSpec:
         return spec
     layers = tuple(dataclasses.replace(layer, cross_attention=None) for layer in spec.layers)
     return dataclasses.replace(spec, layers=layers, max_encoder_len=0)
-
-
-def _drops_out(module: torch.nn.Module) -> bool:
-    rates = [value for name, value in vars(module).items() if "drop" in name or name == "p"]
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)

@@ -4,60 +4,83 @@ import operator
 from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig
 
-from kvjax.torch_compat.hf.fingerprint import Snapshot
+from kvjax.torch_compat.hf.fingerprint import Snapshot, attribute_names
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-_data_ptr, _version = operator.methodcaller("data_ptr"), operator.attrgetter("_version")
+_version = operator.attrgetter("_version")
 
 
 class Watch:
-    """Holds shallow copies of every dict, list and set that a snapshot or the hooks were read from.
+    """Remembers each entry of the dicts, lists and sets that a snapshot and the hooks came from.
 
-    Comparing those runs in C, and objects that are still the same are not looked into.
+    They are laid out in flat lists, so that looking at them again runs in C.
     """
 
     def __init__(self, snapshot: Snapshot, config: PreTrainedConfig) -> None:
-        self._snapshot, self._modules = snapshot, list(snapshot.modules.values())
-        found: list[Any] = [torch_module._global_forward_hooks]
-        found.append(torch_module._global_forward_pre_hooks)
-        _collect([config], found)
-        for module in self._modules:
-            found += [vars(module), *map(vars(module).get, _REGISTRIES)]
-        _collect(snapshot.attributes, found)
-        self._empty = [each for each in found if not each]
-        self._filled = [each for each in found if each]
-        self._copies = [each.copy() for each in self._filled]
+        self._snapshot = snapshot
+        self._added: set[int] = set()
+        self._empty: list[Any] = []
+        self._sized: list[Any] = []
+        self._holders: list[Any] = []
+        self._keys: list[Any] = []
+        self._sets: list[set[Any]] = []
+        self._add(
+            [config, torch_module._global_forward_hooks, torch_module._global_forward_pre_hooks]
+        )
+        for module in snapshot.modules.values():
+            fields = vars(module)
+            self._add_entries(fields, attribute_names(fields))
+            self._add(map(fields.get, _REGISTRIES))
+        for module in snapshot.mode_dependent:
+            self._holders.append(vars(module))
+            self._keys.append("training")
+        self._values = list(map(operator.getitem, self._holders, self._keys))
+        self._set_copies = [each.copy() for each in self._sets]
         self._tensors = list(snapshot.tensors.values())
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]
-        self._kinds = list({type(module) for module in self._modules})
+        self._kinds = list({type(module) for module in snapshot.modules.values()})
         self._seen = self._read()
 
     def is_unchanged(self) -> bool:
+        values = map(operator.getitem, self._holders, self._keys)
         try:
-            if any(self._empty) or self._filled != self._copies:
-                return False
-        except (RuntimeError, ValueError):  # An array was replaced, and has no truth value.
+            is_same = all(map(operator.is_, values, self._values))
+        except LookupError:
             return False
-        return self._read() == self._seen
+        is_same = is_same and not any(self._empty)
+        return is_same and self._sets == self._set_copies and self._read() == self._seen
 
     def _read(self) -> list[Any]:
         return [
-            list(map(type, self._modules)),
+            list(map(len, self._sized)),
             [kind.forward for kind in self._kinds],
-            list(map(_data_ptr, self._tensors)),
+            list(map(Tensor.data_ptr, self._tensors)),
             list(map(_version, self._counted)),
             self._snapshot.samples(),
         ]
 
+    def _add(self, values: Iterable[Any]) -> None:
+        for value in values:
+            if isinstance(value, PreTrainedConfig):
+                self._add([vars(value)])
+            elif isinstance(value, dict | list):
+                self._add_entries(
+                    value, list(value if isinstance(value, dict) else range(len(value)))
+                )
+            elif isinstance(value, set):
+                self._sets.append(value)
+            elif isinstance(value, tuple):
+                self._add(value)
 
-def _collect(values: Iterable[Any], found: list[Any]) -> None:
-    for value in values:
-        if isinstance(value, PreTrainedConfig):
-            _collect([vars(value)], found)
-        elif isinstance(value, dict | list | set | tuple):
-            if not isinstance(value, tuple):
-                found.append(value)
-            _collect(value.values() if isinstance(value, dict) else value, found)
+    def _add_entries(self, holder: Any, keys: list[Any]) -> None:
+        if id(holder) in self._added:  # Most modules refer to the config.
+            return
+        self._added.add(id(holder))
+        (self._sized if holder else self._empty).append(holder)
+        self._holders += [holder] * len(keys)
+        self._keys += keys
+        self._add(holder[key] for key in keys)

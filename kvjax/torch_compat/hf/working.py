@@ -13,6 +13,8 @@ _SPARE_COLUMNS = 128
 class Columns:
     """One layer's keys, values or the like, `[rows, ..., columns, width]`, from column `start`."""
 
+    filled_at: int
+    """If the cache is cropped to fewer columns than this, a part of a window may be missing."""
     _buffer: Tensor
 
     def __init__(self, held: Tensor, start: int, num_new: int) -> None:
@@ -21,16 +23,17 @@ class Columns:
     def view(self, first: int, end: int) -> Tensor:
         return self._buffer.narrow(-2, first - self._start, end - first)
 
-    def serves(self, past: int) -> bool:
-        """False once the cache is cropped to before this was filled: a window may be missing."""
-        return past >= self._filled_at
+    def append(self, states: Tensor, past: int, first: int, first_kept: int) -> Tensor:
+        """Write `states` after column `past`, and view all from `first` on.
 
-    def put(self, states: Tensor, column: int, first_needed: int) -> None:
-        """Write `states` from `column` on. Columns before `first_needed` may be let go."""
-        end = column + states.shape[-2]
+        Columns before `first_kept` may be let go.
+        """
+        end = past + states.shape[-2]
         if end > self._end:
-            self._move(self.view(first_needed, column), first_needed, end - column + _SPARE_COLUMNS)
-        self.view(column, end).copy_(states)
+            self._move(self.view(first_kept, past), first_kept, end - past + _SPARE_COLUMNS)
+        buffer, start = self._buffer, self._start
+        buffer[..., past - start : end - start, :] = states
+        return buffer[..., first - start : end - start, :]
 
     def select(self, rows: Tensor) -> None:
         with torch.inference_mode(False):
@@ -46,4 +49,4 @@ class Columns:
             buffer = held.new_empty(*outer, count + room, width)
         buffer.narrow(-2, 0, count).copy_(held)
         self._buffer, self._start = buffer, start
-        self._filled_at, self._end = start + count, start + count + room
+        self.filled_at, self._end = start + count, start + count + room
