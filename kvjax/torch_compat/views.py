@@ -8,7 +8,7 @@ from torch import Tensor
 from kvjax.errors import InvalidArgumentError, SequenceError, UnsupportedError
 from kvjax.manager import CacheManager, Step, StepInputs
 from kvjax.manager.order import NEW_RECORD, Record, Stamp, advance, check_record, is_repeat
-from kvjax.planning.plans import Plan
+from kvjax.planning.plans import Plan, check_last_states_only, check_state_arrays
 from kvjax.pools.checks import check_type
 from kvjax.pools.routing import choose_role, group_index
 from kvjax.torch_compat.batch import TorchBatch, begin_step
@@ -177,6 +177,8 @@ def _inputs_of(step: Step, plan: Plan) -> StepInputs:
 
 def check_plan(plan: Plan) -> None:
     check_type("plan", plan, Plan, "kvjax.plan")
+    check_state_arrays(plan, "torch")
+    check_last_states_only(plan, "torch")
     if plan.platform.startswith("tpu"):
         raise UnsupportedError(
             f"torch cannot use the packed layout of a plan for {plan.platform}. Plan with "

@@ -19,6 +19,7 @@ DENSE = kvjax.ModelSpec.dense(num_layers=2, num_kv_heads=2, head_dim=16, context
 
 def small_plan(spec=DENSE, **options):
     defaults = {"kv_dtype": "float32", "page_size": 4, "max_total_tokens": 64}
+    defaults["fixed_state_pool"] = True
     return kvjax.plan(spec, **{**defaults, "max_running_requests": 4, **options})
 
 

@@ -10,7 +10,9 @@ from tests.support.torch_caches import DEVICE
 
 STATE = LayerSpec(state=RecurrentState((StateTensor((1,), "float32"),), None))
 SPEC = ModelSpec((LayerSpec(MHA(1, 8, 8)), STATE), 32)
-PLAN = kvjax.plan(SPEC, max_total_tokens=64, page_size=4, max_running_requests=4)
+PLAN = kvjax.plan(
+    SPEC, max_total_tokens=64, page_size=4, max_running_requests=4, fixed_state_pool=True
+)
 begin = jax.jit(lambda cache, inputs: cache.begin(inputs)[0], donate_argnums=0)
 
 

@@ -102,6 +102,7 @@ class TransformersBridge:
         spec = dataclasses.replace(identity.spec, config_digest=identity.digest)
         if options.get("kv_dtype", "auto") == "auto":
             options["kv_dtype"] = model.dtype
+        options.setdefault("fixed_state_pool", True)
         options.setdefault("platform", "gpu" if model.device.type == "cuda" else "cpu")
         if any(getattr(layer.attention, "index_head_dim", 0) for layer in spec.layers):
             options.setdefault("nsa_fp8_index", number_format(options["kv_dtype"]).is_quantized)

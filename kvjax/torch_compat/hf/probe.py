@@ -107,6 +107,7 @@ class _Trial:
             kv_dtype=model.dtype,
             platform="gpu" if model.device.type == "cuda" else "cpu",
             nsa_fp8_index=False,
+            fixed_state_pool=True,
             page_size=4,
             context_len=2 * self._length,
             max_total_tokens=8 * self._length,
