@@ -124,14 +124,8 @@ class Rows:
         """
         conditions = call.identities, torch.is_inference_mode_enabled()
         if conditions == self._conditions and self._can_wait(call):
-            self.current = Pass(
-                self.width,
-                1,
-                self.width - len(self._waiting),
-                call.pads,
-                None,
-                set(self.backing.written_roles),
-            )
+            stored, roles = self.width - len(self._waiting), set(self.backing.written_roles)
+            self.current = Pass(self.width, 1, stored, call.pads, None, roles)
             return self.current
         self.flush(store_states)
         if conditions != self._conditions:
@@ -228,6 +222,7 @@ class Rows:
         if not chosen or not all(0 <= row < len(self.seqs) for row in counts):
             raise InvalidArgumentError(f"Choose rows from 0 to {len(self.seqs) - 1}, not {chosen}.")
         self._check_room(len(chosen) - len(self.seqs))
+        working, self.working, self._is_loaded = self.working, {}, False
         for row, seq in enumerate(self.seqs):
             if row not in counts:
                 manager.release(seq)
@@ -235,15 +230,16 @@ class Rows:
             row: [*(manager.fork(self.seqs[row], count - 1) if count > 1 else ()), self.seqs[row]]
             for row, count in counts.items()
         }
-        self.seqs, self._is_loaded = [copies[row].pop() for row in chosen], False
-        index = torch.tensor(chosen, device=self.backing.views.device)
-        for columns in self.working.values():
-            columns.select(index)
+        self.seqs = [copies[row].pop() for row in chosen]
         self.num_cached = [self.num_cached[row] for row in chosen]
         self.identities = tuple(self.identities[row] for row in chosen)
         self.pads = None if self.pads is None else self.pads[chosen]
         if len(counts) < len(chosen):
             self._marked_at = None  # Forks have their parent's mark, and each needs its own.
+        index = torch.tensor(chosen, device=self.backing.views.device)
+        for columns in working.values():
+            columns.select(index)
+        self.working = working  # Only now, since a copy that is half selected must not be used.
 
     def fork(self) -> "Rows":
         """Rows that share these rows' pages, and go on apart from them."""
