@@ -2,6 +2,9 @@
 
 Pallas's Mosaic GPU back end addresses global memory only by slices. `gather` and `scatter` add
 predicated access by row, which is all that the index, write and merge kernels are made of.
+
+Beware that in Mosaic, `jnp.where(array, scalar, ...)` of integers comes out unsigned, so that -1 is
+not below 0 afterwards. Put the array before the scalar.
 """
 
 import functools

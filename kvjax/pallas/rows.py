@@ -64,6 +64,10 @@ class Rows:
     def put(self, buffer: Array, index: Index, rows: Array) -> Array:
         """`buffer` with `rows [n, ...]` at distinct indices. A negative page is padding."""
         if self.content_shape is None and not self._uses_dma(buffer):
+            if len(rows) == 1:
+                # XLA makes a slice update of one row, and may repeat that on a copy of the buffer.
+                index = pad_axis(index[0], 0, 2, -1), *(pad_axis(part, 0, 2) for part in index[1:])
+                rows = pad_axis(rows, 0, 2)
             return self.scatter(buffer, _drop_padding(index, len(buffer)), rows)
         depth = self._unit_depth(buffer, index)
         units = _unit_ids(buffer, index[:depth])

@@ -90,7 +90,8 @@ def test_a_layer_matches_transformers_through_prefill_and_decode(build, layer):
     weights = {name: weight.numpy() for name, weight in module.state_dict().items()}
 
     spec = kvjax.ModelSpec.from_hf(config.to_dict())
-    plan = kvjax.plan(spec, "4MiB", kv_dtype="float32", context_len=90, max_running_requests=2)
+    options = {"kv_dtype": "float32", "context_len": 90, "fixed_state_pool": True}
+    plan = kvjax.plan(spec, "4MiB", max_running_requests=2, **options)
     cache, manager = kvjax.KVCache.create(plan), kvjax.CacheManager(plan)
     seqs = [manager.admit([i] * 90) for i in range(2)]
 

@@ -236,7 +236,9 @@ def _wgmma(total, left, right):
 
 
 def _where(condition, yes, no):
-    """Unlike NumPy's, a Python number never widens bfloat16."""
+    """Mosaic's. A Python number never widens bfloat16, and see the warning in `gpu_ops`."""
+    if np.ndim(condition) and not np.ndim(yes) and np.result_type(yes, no).kind == "i":
+        return np.where(condition, yes, no).astype(np.uint32)
     keeps_type = isinstance(yes, np.ndarray) and yes.dtype == ml_dtypes.bfloat16
     return np.where(condition, yes, yes.dtype.type(no) if keeps_type else no)
 

@@ -48,28 +48,35 @@ def launch(
     return result, states.with_buffers([new.reshape(states.buffers[0].shape) for new in buffers])
 
 
-def read(states: States, slot: Array, offsets: Array, layout: Layout, width: int) -> Array:
-    """float32: the `width` numbers at each offset. A negative slot or offset gives zeros."""
-    rows, starts = _locate(states, slot, offsets, layout)
-    values = ops.gather(states.buffers, rows, layout, start=starts, width=width, dtype=states.dtype)
-    return values.astype(jnp.float32)
+class Place(NamedTuple):
+    """Where runs of a state's numbers lie, for one run in each row of a matrix in `layout`."""
+
+    states: States
+    layout: Layout
+    rows: Array
+    """Counted through all buffers; negative for none."""
+    starts: Array
+
+    def read(self, width: int) -> Array:
+        """float32. A run that lies nowhere is zeros."""
+        buffers, dtype = self.states.buffers, self.states.dtype
+        values = ops.gather(
+            buffers, self.rows, self.layout, start=self.starts, width=width, dtype=dtype
+        )
+        return values.astype(jnp.float32)
+
+    def write(self, values: Array, width: int) -> None:
+        buffers, stored = self.states.buffers, values.astype(self.states.dtype)
+        ops.scatter(buffers, self.rows, stored, self.layout, start=self.starts, width=width)
 
 
-def write(
-    states: States, slot: Array, offsets: Array, values: Array, layout: Layout, width: int
-) -> None:
-    rows, starts = _locate(states, slot, offsets, layout)
-    stored = values.astype(states.dtype)
-    ops.scatter(states.buffers, rows, stored, layout, start=starts, width=width)
-
-
-def _locate(states: States, slot: Array, offsets: Array, layout: Layout) -> tuple[Array, Array]:
-    """Each offset's row, counted through all buffers, and its place in that row."""
-    slots, first = jnp.where(offsets < 0, -1, offsets * 0 + slot), states.start[0]
+def locate(states: States, slot: Array, offsets: Array, layout: Layout) -> Place:
+    """The runs that start at these offsets into the tensor. A negative slot or offset has none."""
+    slots, first = jnp.where(offsets >= 0, offsets * 0 + slot, -1), states.start[0]
     if states.pages is None:
-        return jnp.where(slots < 0, -1, slots + first), offsets
+        return Place(states, layout, jnp.where(slots >= 0, slots + first, -1), offsets)
     size, num_rows = jnp.dtype(states.dtype).itemsize, states.buffers[0].shape[0]
-    per_part = jnp.int32(states.part_bytes // size)
+    offsets, per_part = jnp.maximum(offsets, 0), jnp.int32(states.part_bytes // size)
     rows, within = locate_in_arena(
         first + lax.rem(offsets, per_part) * size,
         lambda columns: ops.gather(states.pages, slots, layout, start=columns),
@@ -77,8 +84,8 @@ def _locate(states: States, slot: Array, offsets: Array, layout: Layout) -> tupl
         num_rows,
         states.num_pages,
     )
-    rows += lax.div(offsets, per_part) * num_rows
-    return jnp.where(slots < 0, -1, rows), lax.div(within, jnp.int32(size))
+    rows = jnp.where(slots >= 0, rows + lax.div(offsets, per_part) * num_rows, -1)
+    return Place(states, layout, rows, lax.div(within, jnp.int32(size)))
 
 
 class Turns(NamedTuple):

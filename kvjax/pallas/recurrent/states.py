@@ -11,8 +11,7 @@ from jax import Array, lax
 
 from kvjax.pallas.padding import pad_axis, round_up
 from kvjax.pallas.rows import Rows
-
-_LARGEST_PIECE = 4096
+from kvjax.planning.stripes import piece_bytes
 
 
 def _static(**options: Any) -> Any:
@@ -53,7 +52,7 @@ class States:
     @property
     def piece_bytes(self) -> int:
         """In an arena, the unit in which a part is laid out. No piece crosses a row's end."""
-        return math.gcd(self.row_bytes, _LARGEST_PIECE)
+        return piece_bytes(self.row_bytes)
 
     @property
     def part_bytes(self) -> int:
@@ -71,7 +70,9 @@ class States:
         """`[n, *shape]` in the state's own type. What a negative slot gives is undefined."""
         slots = jnp.maximum(slots, 0)
         if self.pages is None:
-            stored = self._rows.take(self.buffers[0], (slots + self.start,))
+            # XLA makes a slice of one row, and may take that late, from a copy of the buffer.
+            rows = pad_axis(slots + self.start, 0, max(len(slots), 2))
+            stored = self._rows.take(self.buffers[0], (rows,))[: len(slots)]
             return lax.bitcast_convert_type(stored, self.dtype)
         index, size = self._pieces(slots), self.part_bytes // jnp.dtype(self.dtype).itemsize
         parts = [Rows().take(self._by_piece(buffer), index) for buffer in self.buffers]

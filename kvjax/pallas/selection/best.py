@@ -130,7 +130,7 @@ class _Row:
             starts = self.starts + number * _RUN
             rows = jnp.where(starts < self.end, self.token, -1)
             bits = ops.gather(self.scores, rows, _LAYOUT, start=starts, width=_RUN, dtype=jnp.int32)
-            bits = jnp.where(bits == _SIGN, 0, bits)  # Or -0 would lose a tie with 0.
+            bits = jnp.where(bits != _SIGN, bits, 0)  # Or -0 would lose a tie with 0.
             keys = _spread(starts) + ops.column_numbers((THREADS, _RUN), _LAYOUT)
             ranks = jnp.where(bits < 0, bits, bits ^ ~_SIGN)
             return visit(keys, ranks, (keys >= self.first) & (keys < self.end), carry)
@@ -152,5 +152,5 @@ class _Row:
         return sums
 
     def _write(self, places: Array, keys: Array) -> None:
-        indices = jnp.where(places < 0, -1, self.token * self.out.shape[1] + places)
+        indices = jnp.where(places >= 0, self.token * self.out.shape[1] + places, -1)
         gpu_rows.store_each(self.out, indices, keys, _LAYOUT)

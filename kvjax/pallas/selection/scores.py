@@ -161,7 +161,7 @@ class _Run(NamedTuple):
         about, block = self.keys, self.scratch.keys.shape[1]
         shared = Matrix(self.scratch.keys, jnp.int32(0), about.dim)
         pages, offsets = self._locate(first_key, COPY)
-        words = jnp.where(pages < 0, -1, pages + offsets * (about.key_bytes // _WORD))
+        words = jnp.where(pages >= 0, pages + offsets * (about.key_bytes // _WORD), -1)
         ampere.sync()
         ampere.copy_rows(self.inputs.pool, words, (jnp.int32(0), about.dim), shared)
         self._copy_token(self.first)
@@ -201,7 +201,7 @@ class _Run(NamedTuple):
         size, rows = jnp.int32(self.keys.page_size), jnp.where(keys < self.end_key, self.row, -1)
         pages = ops.gather(self.inputs.table, rows, layout, start=lax.div(keys, size))
         words = (pages + self.inputs.page_offset[0]) * (self.keys.page_bytes // _WORD)
-        return jnp.where(rows < 0, -1, words), lax.rem(keys, size)
+        return jnp.where(keys < self.end_key, words, -1), lax.rem(keys, size)
 
     def _queries(self, token: Array, group: int) -> Matrix:
         return Matrix(self.scratch.queries, (token & 1) * self._num_groups + group, self.keys.dim)

@@ -176,26 +176,24 @@ class _Channels:
         ops.scatter(self._out, self._rows(token), y, self._layout, start=self._first)
 
     def read(self, states: States, slot: Array) -> Window:
-        runs = [
-            gpu_states.read(states, slot, offsets, self._layout, self._width)
-            for offsets in self._offsets()
-        ]
+        runs = [place.read(self._width) for place in self._locate(states, slot)]
         return self._transpose(runs, self._width) if self._taps.channels_first else runs
 
     def write(self, states: States, slot: Array, window: Window) -> None:
         runs = self._transpose(window, len(window)) if self._taps.channels_first else window
-        for offsets, run in zip(self._offsets(), runs, strict=True):
-            gpu_states.write(states, slot, offsets, run, self._layout, self._width)
+        for place, run in zip(self._locate(states, slot), runs, strict=True):
+            place.write(run, self._width)
 
     def _rows(self, token: Array) -> Array:
         return jnp.where(self._is_real, self._first * 0 + token, -1)
 
-    def _offsets(self) -> list[Array]:
+    def _locate(self, states: States, slot: Array) -> list[gpu_states.Place]:
         """Where in a state each of a thread's runs lies."""
         first, step = self._first, self._out.shape[1]
         if self._taps.channels_first:
             first, step = first * self.num_kept, self._width
-        return [jnp.where(self._is_real, first + n * step, -1) for n in range(self.num_kept)]
+        offsets = (jnp.where(self._is_real, first + n * step, -1) for n in range(self.num_kept))
+        return [gpu_states.locate(states, slot, each, self._layout) for each in offsets]
 
     def _transpose(self, runs: list[Array], num_rows: int) -> list[Array]:
         """Take each thread's numbers as a matrix of that many rows, and transpose it."""

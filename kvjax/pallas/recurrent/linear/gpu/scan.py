@@ -132,8 +132,7 @@ class _Scan:
         first, end = chunks.bounds[seq], chunks.bounds[seq + 1]
         span = _Span(chunks.starts[first], chunks.lens[first])
         self._copy_early(span)
-        slot = chunks.sources[first]
-        state = gpu_states.read(self.states, slot, self.offsets, MATRIX, self.key_dim)
+        state = self._locate(chunks.sources[first]).read(self.key_dim)
         ampere.finish_copies()
 
         def run_chunk(chunk: Array, carry: tuple[Array, _Span]) -> tuple[Array, _Span]:
@@ -143,14 +142,13 @@ class _Scan:
                 _Span(chunks.starts[after], chunks.lens[after]),
             )
             state = self._advance(state, chunk, span, following)
-            pl.when(target >= 0)(
-                lambda: gpu_states.write(
-                    self.states, target, self.offsets, state, MATRIX, self.key_dim
-                )
-            )
+            pl.when(target >= 0)(lambda: self._locate(target).write(state, self.key_dim))
             return state, following
 
         lax.fori_loop(first, end, run_chunk, (state, span))
+
+    def _locate(self, slot: Array) -> gpu_states.Place:
+        return gpu_states.locate(self.states, slot, self.offsets, MATRIX)
 
     def _advance(self, state: Array, chunk: Array, span: _Span, following: _Span) -> Array:
         shared, zeros = self.shared, ops.full((_ROWS, C), 0, MATRIX)
