@@ -1,10 +1,12 @@
 """The engine in steady decode, beside its bare jitted step and the floor that bandwidth sets.
 
-The model has Llama-3.1-8B's shape and random weights. Nothing is prefilled: the pool is filled
-with random values, and the manager is told that the prompts' shuffled pages hold their KV.
+The model has Llama-3.1-8B's or Qwen3.5-9B's shape, and random weights. Nothing is prefilled: the
+pool is filled with random values, and the prompts' steps only hand out their shuffled pages.
+The floor reads the weights and the KV, and reads and writes each recurrent state.
 """
 
 import argparse
+import functools
 import json
 import os
 import time
@@ -32,19 +34,44 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
     "rms_norm_eps": 1e-5,
 }
-TINY = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2}
+QWEN_9B = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 32,
+    "full_attention_interval": 4,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 8192,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    "rms_norm_eps": 1e-6,
+}
+MODELS = {"llama": LLAMA_8B, "qwen": QWEN_9B}
+STATES = 4
+"""For each sequence: its own, its prompt's, its last page's, and one to move on to."""
+TINY = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 4}
 PAGE_SIZE, WARM_STEPS, ROUNDS, ROUND_STEPS = 16, 4, 4, 22
 NUM_STEPS = WARM_STEPS + ROUNDS * ROUND_STEPS + 4
 
 
-def pretend_prefill(manager: kvjax.CacheManager, prompts: np.ndarray) -> None:
+def pretend_prefill(engine: Engine, prompts: np.ndarray) -> None:
     """Cache the prompts a page at a time, in random turns, so that their pages are scattered."""
-    rng, seqs = np.random.default_rng(0), [manager.admit(prompt) for prompt in prompts]
+    manager, rng = engine.manager, np.random.default_rng(0)
+    seqs = [manager.admit(prompt) for prompt in prompts]
+    begin = jax.jit(lambda cache, inputs: cache.begin(inputs)[0], donate_argnums=0)
     for _ in range(prompts.shape[1] // PAGE_SIZE):
-        manager.commit(manager.prepare([seqs[i] for i in rng.permutation(len(seqs))], PAGE_SIZE))
+        step = manager.prepare([seqs[i] for i in rng.permutation(len(seqs))], PAGE_SIZE)
+        engine.cache = begin(engine.cache, step.inputs)
+        manager.commit(step)
     for seq in seqs:
         manager.release(seq)
-    manager.step_log.restart()  # Or the cache would notice that these steps never ran.
 
 
 def random_cache(plan: kvjax.Plan) -> kvjax.KVCache:
@@ -130,21 +157,26 @@ def run(config: dict[str, Any], batch: int, context: int, scan: bool | None) -> 
     # One token past a whole page, and such that the mean length of the steps is `context`.
     prompt_len = (context - NUM_STEPS // 2) // PAGE_SIZE * PAGE_SIZE + 1
     prompts = np.random.default_rng(0).integers(0, config["vocab_size"], (batch, prompt_len))
-    plan = kvjax.plan(
+    sized = functools.partial(
+        kvjax.plan,
         model.config.spec,
         kv_dtype=model.dtype,
-        max_total_tokens=batch * (prompt_len + NUM_STEPS + 2 * PAGE_SIZE),
         max_running_requests=batch,
         max_step_tokens=batch * PAGE_SIZE,
+        checkpoints_in_step=True,
     )
+    plan = sized(max_total_tokens=batch * (prompt_len + NUM_STEPS + 2 * PAGE_SIZE))
+    if state_bytes := plan.state_bytes_per_request:
+        own_bytes = (context + NUM_STEPS) * plan.bytes_per_token + STATES * state_bytes
+        plan = sized(int(1.05 * batch * own_bytes))
     engine = Engine(model, random_cache(plan), kvjax.CacheManager(plan))
-    pretend_prefill(engine.manager, prompts)
+    pretend_prefill(engine, prompts)
     engine_seconds, tokens = time_engine(engine, prompts)
     bare_seconds, bare_tokens = time_bare(model, engine, prompts)
     rates = bandwidths(engine.cache, batch, context)
     weight_bytes = sum(w.nbytes for w in jax.tree.leaves(model)) - model.embedding.weight.nbytes
     mean_len = prompt_len + WARM_STEPS + (ROUNDS * ROUND_STEPS - 1) / 2
-    bytes_read = weight_bytes + batch * mean_len * plan.bytes_per_token
+    bytes_read = weight_bytes + batch * (mean_len * plan.bytes_per_token + 2 * state_bytes)
     floor_seconds = bytes_read / max(rates.values())
     return {
         "device": jax.devices()[0].device_kind,
@@ -175,16 +207,17 @@ def main() -> None:
     parser.add_argument(
         "--scan", action=argparse.BooleanOptionalAction, help="default: the engine's"
     )
+    parser.add_argument("--model", choices=list(MODELS), default="llama")
     parser.add_argument("--tiny", action="store_true", help="try it out at a size for any machine")
     args = parser.parse_args()
     # Memory that is taken piece by piece fragments, and the two 16 GiB buffers no longer fit.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"
     if args.tiny:
-        results = run(LLAMA_8B | TINY, 4, 96, args.scan)
+        results = run(MODELS[args.model] | TINY, 4, 96, args.scan)
     elif (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0) < 54e9:
         results = {"skipped": "needs an accelerator with 54 GB for JAX"}
     else:
-        results = run(LLAMA_8B, 64, 4096, args.scan)
+        results = run(MODELS[args.model], 64, 4096, args.scan)
     print(json.dumps(results, indent=1))
     if args.json:
         args.json.write_text(json.dumps(results))
