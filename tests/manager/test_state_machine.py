@@ -16,12 +16,13 @@ from hypothesis.stateful import (
 )
 
 import kvjax
+from kvjax.allocators.state_slots import StateSlots
 from kvjax.manager import sharing, upload
 from kvjax.prefix.policies import POLICY_NAMES
 from kvjax.prefix.rules.paged import PagedRule
 from kvjax.prefix.rules.whole import StateRule
 from tests.support.random_ops import RandomOps
-from tests.support.simulation import FULL, MODELS, tiny_plan
+from tests.support.simulation import FULL, MODELS, crowded_plan, tiny_plan
 
 seeds = st.integers(0, 2**32).map(random.Random)
 
@@ -132,3 +133,26 @@ def test_the_model_notices_a_broken_manager(monkeypatch, owner, name, broken):
     monkeypatch.setattr(owner, name, broken)
     with pytest.raises(Exception):  # noqa: B017, PT011
         run_mixed(4)
+
+
+def run_crowded():
+    seen = collections.Counter()
+    for seed in range(4):
+        options = {"num_draft_tokens": seed % 2 * 2, "checkpoints_in_step": seed < 2}
+        plan = crowded_plan("mixed, spanning", num_pages=8, max_decode_steps=9, **options)
+        sim, rng = RandomOps(plan, checkpoint_interval=4), random.Random(seed)
+        for _ in range(400):
+            sim.random_op(rng)
+            sim.check()
+        seen.update({name: group.evicted for name, group in sim.manager.stats().groups.items()})
+        sim.drain()
+        seen += sim.seen
+    return seen
+
+
+def test_states_and_kv_that_compete_for_pages(monkeypatch):
+    assert {"hit", "OutOfPagesError", "dropped", "loop", "full", "state0"} <= set(run_crowded())
+    # The model notices if slots count as sent before their step is committed.
+    monkeypatch.setattr(StateSlots, "mark_sent", lambda self, sent: self.unsent.clear())
+    with pytest.raises(AssertionError):
+        run_crowded()

@@ -56,6 +56,12 @@ def tiny_plan(model="full", *, page_size=4, num_pages=24, context_len=64, pair_k
     return dataclasses.replace(plan, pair_keys=pair_keys)
 
 
+def crowded_plan(model, **options):
+    """A shared arena with room for two requests' states, and rows for five."""
+    plan = tiny_plan(model, max_running_requests=2, **options)
+    return dataclasses.replace(plan, max_running_requests=5, table_shape=(5, plan.table_shape[1]))
+
+
 def evict_all(manager):
     tree = books_of(manager).tree
     for arena in tree.arenas:

@@ -19,7 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 import psutil
 
 from kvjax.tiers import DirectoryStorage
-from tests.support.simulation import tiny_plan
+from tests.support.simulation import crowded_plan, tiny_plan
 from tests.support.tiered_ops import TieredOps
 
 POLICIES = (
@@ -48,10 +48,13 @@ def memory():
 def soak_one(policies, num_ops, seed, folder):
     """Returns how often each notable outcome happened."""
     options = {"page_size": 2, "num_pages": 40, "num_draft_tokens": 4}
-    model = "mixed, spanning" if seed % 2 else "mixed"
-    plan = tiny_plan(model, checkpoints_in_step=seed % 4 in (1, 2), **options)
+    options["checkpoints_in_step"] = seed % 4 in (1, 2)
+    plan = crowded_plan("mixed, spanning", **options) if seed % 2 else tiny_plan("mixed", **options)
     tiers = policies | {"storage": DirectoryStorage(folder, max_size=300 * 4096), "host_ratio": 1}
     sim = SoakOps(plan, tiers, fault_rate=0.02, fault_seed=seed, checkpoint_interval=4)
+    sim.prefill(first := sim.admit([0]))
+    sim.handover.export(sim.device, first.seq)  # It compiles, which later would look like a leak.
+    sim.release(first)
     rng, samples = random.Random(seed), []
     for done in range(1, num_ops + 1):
         sim.random_op(rng)
