@@ -202,13 +202,12 @@ def gather(
 
     @plgpu.inline_mgpu(arg_types=(by_row, by_row, *[INPUT] * len(refs)), return_type=result)
     def read(_: Any, rows: Any, start: Any, *memories: Any) -> Any:
-        addresses, guards = locate(memories, rows, start, shape, layout, width, dtype.itemsize)
+        addresses = element_addresses(memories, rows, start, shape, layout, width, dtype.itemsize)
         element = mgpu_utils.dtype_to_ir_type(dtype)
         vector_type = ir.VectorType.get(addresses.registers.flat[0].type.shape, element)
         registers = np.empty_like(addresses.registers)
         for index, address in np.ndenumerate(addresses.registers):
-            place = first_element(address), first_element(guards.registers[index])
-            registers[index] = _load(*place, vector_type, alignment)
+            registers[index] = _load(first_element(address), vector_type, alignment)
         signed = mgpu_utils.is_signed(dtype)
         return mgpu.FragmentedArray(
             _registers=registers, _layout=addresses.layout, _is_signed=signed
@@ -233,10 +232,9 @@ def scatter(
 
     @plgpu.inline_mgpu(arg_types=types)
     def write(_: Any, rows: Any, start: Any, values: Any, *memories: Any) -> None:
-        addresses, guards = locate(memories, rows, start, shape, layout, width, size)
-        for index, value in np.ndenumerate(values.registers):
-            address, guard = addresses.registers[index], guards.registers[index]
-            _store(first_element(address), first_element(guard), value)
+        addresses = element_addresses(memories, rows, start, shape, layout, width, size)
+        for address, value in zip(addresses.registers.flat, values.registers.flat, strict=True):
+            _store(first_element(address), value)
 
     write(rows, rows * 0 + start, values, *refs)
 
@@ -273,7 +271,7 @@ def as_matrix(shape: Sequence[int]) -> tuple[int, int]:
     return (shape[0], 1) if len(shape) == 1 else (math.prod(shape[:-1]), shape[-1])
 
 
-def locate(
+def element_addresses(
     memories: Sequence[Any],
     rows: Any,
     start: Any,
@@ -281,9 +279,8 @@ def locate(
     layout: Layout,
     width: int | None,
     size: int | None = None,
-) -> tuple[Any, Any]:
-    """Each element's address, in 64 bits as pools outgrow 32, and a guard. Both are negative if it
-    has none. Where it can be, the guard is the same for a whole row, and so is tested once."""
+) -> Any:
+    """Each element's address, in 64 bits as pools outgrow 32. Negative if it has none."""
     num_rows, stride = as_matrix(ir.MemRefType(memories[0].type).shape)
     stored_size, i64 = mgpu.bytewidth(_element(memories[0])), int_type(64)
     row_bytes, size = stride * stored_size, size or stored_size
@@ -294,13 +291,13 @@ def locate(
         addresses = ((rows >= 0) & (rows < num_rows)).select(own, addresses)
         rows -= num_rows
     if len(shape) == 1:
-        return addresses, addresses
+        return addresses
     tiled = layout.to_mgpu()
     columns = mgpu.FragmentedArray.broadcasted_iota(i64, shape, 1, tiled, is_signed=True)
-    guards = addresses.broadcast_in_dim(shape, (0,), tiled)
+    offsets = columns * size
     if width is not None and width < shape[1]:
-        guards = (columns < width).select(guards, columns * 0 + _NOWHERE)
-    return guards + columns * size, guards
+        offsets = (columns < width).select(offsets, columns * 0 + _NOWHERE)
+    return addresses.broadcast_in_dim(shape, (0,), tiled) + offsets
 
 
 def _words(vector_type: Any) -> Any:
@@ -315,7 +312,7 @@ def _operands(first: int, count: int, bits: int) -> tuple[str, str]:
     return f".v{count}" * (count > 1) + f".b{bits}", f"{{{registers}}}"
 
 
-def _load(address: Any, guard: Any, vector_type: Any, alignment: int) -> Any:
+def _load(address: Any, vector_type: Any, alignment: int) -> Any:
     words = _words(vector_type)
     (count,), kind = words.shape, words.element_type
     code = [f"mov.b{kind.width} ${word}, 0;" for word in range(count)]
@@ -323,24 +320,22 @@ def _load(address: Any, guard: Any, vector_type: Any, alignment: int) -> Any:
         suffix, registers = _operands(first, min(count, alignment // 4), kind.width)
         code.append(f"@p ld.global{suffix} {registers}, [${count}+{4 * first}];")
     loaded = ptx(
-        f"{{ .reg .pred p; setp.ge.s64 p, ${count + 1}, 0; {' '.join(code)} }}",
-        f"={_CONSTRAINTS[kind.width]}," * count + "l,l",
+        f"{{ .reg .pred p; setp.ge.s64 p, ${count}, 0; {' '.join(code)} }}",
+        f"={_CONSTRAINTS[kind.width]}," * count + "l",
         address,
-        guard,
         result=llvm.StructType.get_literal([kind] * count) if count > 1 else kind,
     )
     parts = [llvm.extractvalue(kind, loaded, [i]) for i in range(count)] if count > 1 else [loaded]
     return vector.bitcast(vector_type, vector.from_elements(words, parts))
 
 
-def _store(address: Any, guard: Any, value: Any) -> None:
+def _store(address: Any, value: Any) -> None:
     words = _words(value.type)
     (count,), bits = words.shape, words.element_type.width
-    (suffix, registers), packed = _operands(2, count, bits), mgpu_utils.bitcast(value, words)
+    (suffix, registers), packed = _operands(1, count, bits), mgpu_utils.bitcast(value, words)
     ptx(
-        f"{{ .reg .pred p; setp.ge.s64 p, $1, 0; @p st.global{suffix} [$0], {registers}; }}",
-        "l,l" + f",{_CONSTRAINTS[bits]}" * count,
+        f"{{ .reg .pred p; setp.ge.s64 p, $0, 0; @p st.global{suffix} [$0], {registers}; }}",
+        "l" + f",{_CONSTRAINTS[bits]}" * count,
         address,
-        guard,
         *(llvm.extractelement(packed, mgpu.c(word, int_type(32))) for word in range(count)),
     )

@@ -217,7 +217,8 @@ def copy_rows(
     @plgpu.inline_mgpu(arg_types=(*refs, SCALAR, by_row, by_row))
     def start(_: Any, pool: Any, block: Any, barriers: Any, barrier: Any, *where: Any) -> None:
         rows, column = where
-        sources, i32 = ops.locate([pool], rows, column, shape, layout, width)[0], int_type(32)
+        sources = ops.element_addresses([pool], rows, column, shape, layout, width)
+        i32 = int_type(32)
         fallback = llvm.ptrtoint(int_type(64), mgpu_utils.memref_ptr(pool))
         swizzle = transforms[1].swizzle
         for get, *_, target in sources.transfer_tiled(block, swizzle, sources.layout, shape, False):
