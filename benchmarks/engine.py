@@ -54,8 +54,8 @@ QWEN_9B = {
     "rms_norm_eps": 1e-6,
 }
 MODELS = {"llama": LLAMA_8B, "qwen": QWEN_9B}
-STATES = 4
-"""For each sequence: its own, its prompt's, its last page's, and one to move on to."""
+STATES = 6
+"""For each sequence: the three that decode takes, and room for its prompt's to stay cached."""
 TINY = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 4}
 PAGE_SIZE, WARM_STEPS, ROUNDS, ROUND_STEPS = 16, 4, 4, 22
 NUM_STEPS = WARM_STEPS + ROUNDS * ROUND_STEPS + 4
@@ -111,6 +111,7 @@ def time_bare(model: Llama, engine: Engine, prompts: np.ndarray) -> tuple[float,
     """The same steps, prepared and uploaded beforehand, with no token read until the end."""
     manager, steps = engine.manager, []
     seqs = [manager.admit(prompt) for prompt in prompts]
+    assert all(seq.num_cached == prompts.shape[1] - 1 for seq in seqs), "A prompt was evicted."
     for index in range(NUM_STEPS):
         step = manager.prepare(seqs, 1)
         manager.commit(step)
