@@ -224,8 +224,12 @@ def scatter(
     *,
     start: Any = 0,
     width: int | None = None,
+    streams: bool = False,
 ) -> None:
-    """The reverse of `gather`, in the type of `values`. Columns from `width` on are dropped."""
+    """The reverse of `gather`, in the type of `values`. Columns from `width` on are dropped.
+
+    What `streams` will not be read soon, and leaves the L2 cache first.
+    """
     refs = list(ref) if isinstance(ref, Sequence) else [ref]
     by_row, shape, size = layout.reduce(1), values.shape, values.dtype.itemsize
     types = by_row, by_row, layout if len(shape) == 2 else by_row, *[plgpu.RefType()] * len(refs)
@@ -234,7 +238,7 @@ def scatter(
     def write(_: Any, rows: Any, start: Any, values: Any, *memories: Any) -> None:
         addresses = element_addresses(memories, rows, start, shape, layout, width, size)
         for address, value in zip(addresses.registers.flat, values.registers.flat, strict=True):
-            _store(first_element(address), value)
+            _store(first_element(address), value, ".cs" * streams)
 
     write(rows, rows * 0 + start, values, *refs)
 
@@ -329,12 +333,12 @@ def _load(address: Any, vector_type: Any, alignment: int) -> Any:
     return vector.bitcast(vector_type, vector.from_elements(words, parts))
 
 
-def _store(address: Any, value: Any) -> None:
+def _store(address: Any, value: Any, policy: str) -> None:
     words = _words(value.type)
     (count,), bits = words.shape, words.element_type.width
     (suffix, registers), packed = _operands(1, count, bits), mgpu_utils.bitcast(value, words)
     ptx(
-        f"{{ .reg .pred p; setp.ge.s64 p, $0, 0; @p st.global{suffix} [$0], {registers}; }}",
+        f"{{ .reg .pred p; setp.ge.s64 p, $0, 0; @p st.global{policy}{suffix} [$0], {registers}; }}",
         "l" + f",{_CONSTRAINTS[bits]}" * count,
         address,
         *(llvm.extractelement(packed, mgpu.c(word, int_type(32))) for word in range(count)),

@@ -193,7 +193,7 @@ def _gather(ref, rows, layout, *, start=0, width=None, dtype=None, alignment=16)
     return np.pad(values, [(0, 0), (0, -width % multiple)])
 
 
-def _scatter(ref, rows, values, layout, *, start=0, width=None):
+def _scatter(ref, rows, values, layout, *, start=0, width=None, streams=False):
     values = values.reshape(len(rows), -1)[:, :width]
     values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))  # NumPy widens to 64 bits.
     for numbers, real, index in _indices(ref, rows, start, values.shape[1], values.dtype):

@@ -67,7 +67,9 @@ class Place(NamedTuple):
 
     def write(self, values: Array, width: int) -> None:
         buffers, stored = self.states.buffers, values.astype(self.states.dtype)
-        ops.scatter(buffers, self.rows, stored, self.layout, start=self.starts, width=width)
+        ops.scatter(
+            buffers, self.rows, stored, self.layout, start=self.starts, width=width, streams=True
+        )
 
 
 def locate(states: States, slot: Array, offsets: Array, layout: Layout) -> Place:

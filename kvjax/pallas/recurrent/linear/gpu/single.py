@@ -21,7 +21,7 @@ from kvjax.pallas.recurrent.states import States
 
 _LAYOUT = ops.row_layout(8, 4)
 _PASS_ROWS, _PASS_COLUMNS = 16, 32
-_BLOCK_NUMBERS = 8192
+_BLOCK_NUMBERS = 4096
 
 
 def advance(
@@ -36,7 +36,8 @@ def advance(
         jax.ShapeDtypeStruct(v.shape, v.dtype) if out is None else out,
         states,
         name="advance_states",
-        grid={"seq": len(moves.tokens), "head": num_heads, "rows": -(-value_dim // size)},
+        # Memory is faster when the thread blocks that run together have different sequences.
+        grid={"head": num_heads, "seq": len(moves.tokens), "rows": -(-value_dim // size)},
         interpret=interpret,
     )
 
