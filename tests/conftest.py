@@ -1,3 +1,4 @@
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -12,6 +13,8 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
 # Several test processes may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# There is a test process for each core, so more threads in BLAS or torch would only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # Most of the suite's time goes into compiling tiny programs, so optimise them less.
 if not shutil.which("nvidia-smi"):
@@ -29,17 +32,23 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-ROOT = Path(__file__).resolve().parents[1]
+# Tracing makes millions of objects, and each full collection visits all that have been imported.
+gc.set_threshold(50_000, 20, 10)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def shared_data():
     """Look up a reference file that is not part of the project, or skip the test."""
-    folder = Path(os.environ.get("KVJAX_TEST_DATA", ROOT.parent / "shared" / "data"))
+    folder = os.environ.get("KVJAX_TEST_DATA")
 
     def find(name):
-        if not (folder / name).exists():
+        if not folder or not Path(folder, name).exists():
             pytest.skip(f"{name} is absent: set KVJAX_TEST_DATA to a folder that holds it")
-        return folder / name
+        return Path(folder, name)
 
     return find
