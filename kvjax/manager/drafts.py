@@ -25,13 +25,6 @@ class Drafts(NamedTuple):
     def is_tree(self) -> bool:
         return self.parents != _chain(len(self.parents))
 
-    def depths(self) -> list[int]:
-        """How far each draft lies past the sequence's last token."""
-        depths = [0]
-        for parent in self.parents:
-            depths.append(depths[parent + 1] + 1)
-        return depths[1:]
-
 
 NO_DRAFTS = Drafts([], None)
 

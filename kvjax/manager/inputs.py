@@ -72,6 +72,28 @@ class StepFields(NamedTuple):
     stamp: Any
     """[5]: the step's `order.Stamp`."""
 
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """On the host: each token's sequence, and its place in that sequence's pages."""
+        return spread(self.seq_lens, self.query_lens)
+
+    def positions(self) -> np.ndarray:
+        """On the host: each token's position. A draft in a tree lies one past its parent."""
+        (owners, places), parents = self.places(), self.draft_parents
+        if not parents.size:
+            return places
+        depths = np.zeros((len(parents), parents.shape[1] + 1), np.int32)
+        for draft, parent in enumerate(parents.T):
+            depths[:, draft + 1] = depths[np.arange(len(parents)), parent + 1] + 1
+        number = np.maximum(places - (self.seq_lens - self.draft_lens)[owners] + 1, 0)
+        return places - number + depths[owners, number]
+
+
+def spread(ends: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sequence and the index in it of each sequence's `counts` tokens before its end."""
+    owners = np.arange(len(counts)).repeat(counts)
+    firsts = ends - counts.cumsum(dtype=np.int32)
+    return owners, np.arange(len(owners), dtype=np.int32) + firsts[owners]
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StepInputs:

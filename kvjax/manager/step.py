@@ -84,11 +84,7 @@ class Step:
     @property
     def positions(self) -> np.ndarray:
         """Each token's position. A draft in a tree lies one past its parent."""
-        (_, positions), ends = self._places(), self.query_start_loc[1:].tolist()
-        for end, drafts in zip(ends, self._work.drafts or (), strict=False):
-            if depths := drafts.depths():
-                positions[end - len(depths) : end] = positions[end - len(depths) - 1] + depths
-        return positions
+        return self.inputs.unpack().positions()
 
     @property
     def span_ends(self) -> np.ndarray:
@@ -100,7 +96,7 @@ class Step:
         """Where each token's KV goes in a paged group: `page * page_size + offset`."""
         group, rule = self._find_group(group, self._stepper.tree.paged)
         starts, counts, entries = self._entries(group)
-        owners, positions = self._places()
+        owners, positions = self.inputs.unpack().places()
         columns, offsets = np.divmod(positions, rule.page_size)
         # A token's page is among those that the step uploads, or else its sequence's last.
         last, lists = group - rule.groups.stop, self._stepper.rows.page_lists[rule.index]
@@ -126,13 +122,6 @@ class Step:
         table[owners, columns] = entries[: len(owners)]
         table[np.arange(width) >= ends[:, None]] = 0
         return table[:, : ends.max(initial=0)]
-
-    def _places(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each token's sequence, and its place in that sequence's pages."""
-        lens = self.inputs.field("query_lens")[: len(self._seqs)]
-        owners = np.arange(len(lens)).repeat(lens)
-        firsts = self.seq_lens - lens.cumsum(dtype=np.int32)
-        return owners, np.arange(len(owners), dtype=np.int32) + firsts[owners]
 
     def _entries(self, group: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         table, size = (

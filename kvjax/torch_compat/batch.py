@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvjax.manager import Step
-from kvjax.manager.inputs import StepFields, StepInputs
+from kvjax.manager.inputs import StepFields, StepInputs, spread
 from kvjax.manager.order import Record
 from kvjax.planning.plans import Plan
 from kvjax.pools.routing import group_index
@@ -147,15 +147,15 @@ def _host_arrays(
 ) -> tuple[dict[Any, np.ndarray], dict[Any, np.ndarray]]:
     """What goes to the device as int64, and as int32."""
     (size, num_tokens, _), groups = fields.counts, {group.name: group for group in plan.groups}
-    seq, index = _spread(fields.seq_lens, fields.query_lens)
+    seq, index = fields.places()
     wide: dict[Any, np.ndarray] = {
         "token_ids": fields.token_ids[:num_tokens],
-        "positions": index - _skipped_by_drafts(fields, seq, index),
+        "positions": fields.positions(),
         "rows": fields.rows[:size],
         ("places", False): np.stack([fields.rows[seq], *np.divmod(index, plan.page_size)]),
     }
     if fields.encoder_lens.size:
-        seq, index = _spread(fields.encoder_lens, fields.encoder_lens * fields.encoder_writes)
+        seq, index = spread(fields.encoder_lens, fields.encoder_lens * fields.encoder_writes)
         wide["places", True] = np.stack([fields.rows[seq], *np.divmod(index, plan.page_size)])
     wide |= {("entries", name): entries for name, entries in table_entries(plan, fields)}
     # Groups that share an arena go together, since one's source may be another's target.
@@ -179,21 +179,3 @@ def _host_arrays(
     narrow["span_ends"] = fields.span_ends[:num_tokens]
     starts = np.cumulative_sum(fields.query_lens[:size], include_initial=True)
     return wide, {**narrow, "query_start_loc": starts}
-
-
-def _spread(ends: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sequence and the index in it of each sequence's `counts` tokens before its end."""
-    seq = np.arange(len(counts)).repeat(counts)
-    return seq, np.arange(len(seq)) + (ends - counts.cumsum())[seq]
-
-
-def _skipped_by_drafts(fields: StepFields, seq: np.ndarray, index: np.ndarray) -> Any:
-    """By token: the drafts before it that are not its ancestors, since it lies past its parent."""
-    parents = fields.draft_parents
-    if not parents.size:
-        return 0
-    depths = np.zeros((len(parents), parents.shape[1] + 1), np.int32)
-    for draft, parent in enumerate(parents.T):
-        depths[:, draft + 1] = depths[np.arange(len(parents)), parent + 1] + 1
-    number = np.maximum(index - (fields.seq_lens - fields.draft_lens)[seq] + 1, 0)
-    return number - depths[seq, number]
