@@ -32,14 +32,16 @@ MADE_BY_KVJAX = {
 }  # fmt: skip
 """Users get these from a function or a `create` method, so their constructors are not public."""
 INTERNAL = {
-    "Batch": "counts draft_slots in_step placement rows shared stamp state_slots",
+    "Batch": "checkpoint_lens checkpoint_slots counts draft_slots in_step placement rows shared "
+    "stamp state_slots",
     "Bucket": "has_encoder has_trees num_copies num_entries num_moves num_states num_tables owner "
-    "shares_prefixes",
+    "num_checkpoints shares_prefixes state_span",
     "CacheManager": "free_pages step_log",
     "Format": "default_top_k describe fields heads is_kv is_state shard with_options",
     "KVCache": "placement record",
     "KVPages": "encode head_width is_latent layout locate pack",
-    "Plan": "all_buckets allows_trees lists_all_buckets num_tables routes stored_routes",
+    "Plan": "all_buckets allows_trees lists_all_buckets num_tables routes stored_routes "
+    "allocated_pools pool_stripes table_shape_of",
     "Role": "inputs is_attached spans_tokens",
     "RecurrentState": "tensors",
     "Retention": "chunk is_encoder is_full is_local is_paged is_state order pages_in_decode scope "

@@ -18,7 +18,7 @@ def unsupported_runs(states: States, width: int) -> str | None:
     if states.pages is not None and (states.piece_bytes % size or states.part_bytes % size):
         return (
             f"{width} numbers of the state in a row would cross from one page of the shared arena "
-            "into another; a plan with max_mamba_cache_size gives states a pool of their own"
+            "into another; plan with fixed_state_pool=True"
         )
     return None
 
