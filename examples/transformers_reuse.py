@@ -13,20 +13,23 @@ def main() -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
-    with TransformersBridge.create(model, "64MiB", host_memory="128MiB") as bridge:
-        for question in QUESTIONS:
-            inputs = tokenizer.apply_chat_template(
-                [{"role": "user", "content": question}],
-                add_generation_prompt=True,
-                return_tensors="pt",
-            )
-            options = {**inputs, "max_new_tokens": 12, "do_sample": False}
-            cache = bridge.new_cache()
-            ids = model.generate(**options, **{bridge.keyword: cache})
-            assert torch.equal(ids, model.generate(**options))
-            length = inputs["input_ids"].shape[1]
+    options = {"max_new_tokens": 12, "do_sample": False}
+    prompts = [
+        tokenizer.apply_chat_template(
+            [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+        )
+        for question in QUESTIONS
+    ]
+    expected = [model.generate(**inputs, **options) for inputs in prompts]
+
+    with TransformersBridge.create(model, "64MiB", host_memory="128MiB").install() as bridge:
+        for inputs, wanted in zip(prompts, expected, strict=True):
+            before = bridge.manager.stats().hit_tokens
+            ids = model.generate(**inputs, **options)
+            assert torch.equal(ids, wanted)
+            reused, length = bridge.manager.stats().hit_tokens - before, inputs.input_ids.shape[1]
             answer = tokenizer.decode(ids[0, length:], skip_special_tokens=True)
-            print(f"Reused {cache.num_cached[0]} of {length} tokens: {answer!r}")
+            print(f"Reused {reused} of {length} tokens: {answer!r}")
 
 
 if __name__ == "__main__":

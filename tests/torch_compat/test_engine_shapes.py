@@ -220,6 +220,11 @@ def test_joined_keys_and_values_attend_and_are_stored_like_any_others(kv_dtype, 
         Loan(views)
 
 
+def test_states_must_have_arrays_of_their_own():
+    with pytest.raises(UnsupportedError, match="fixed_state_pool=True"):
+        make_views(specs.FULL, specs.RECURRENT, fixed_state_pool=False)
+
+
 def test_page_major_buffers():
     views, x = make_views(specs.FULL, specs.FULL), random(3, 2, 16)
     views.write(1, LOC, k=x, v=-x)

@@ -15,7 +15,7 @@ from tests.support.torch_caches import ON_GPU
     ("package", "backends"), [("sglang", ["native", "triton"]), ("vllm", ["triton"])]
 )
 def test_its_writes_and_attention_agree_with_attend(package, backends):
-    variable = f"KVJAX_{package.upper()}"
+    variable = f"KVJAX_TEST_{package.upper()}"
     if not (folder := os.environ.get(variable)):
         pytest.skip(f"{variable} does not name the {package} folder of an unzipped wheel")
     command = [sys.executable, "-m", "tests.support.real_engines", package, folder]

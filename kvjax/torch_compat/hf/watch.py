@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from kvjax.torch_compat.hf.fingerprint import Snapshot, attribute_names
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
-_version = operator.attrgetter("_version")
+_get_version = operator.attrgetter("_version")
 
 
 class Watch:
@@ -59,7 +59,7 @@ class Watch:
             list(map(len, self._sized)),
             [kind.forward for kind in self._kinds],
             list(map(Tensor.data_ptr, self._tensors)),
-            list(map(_version, self._counted)),
+            list(map(_get_version, self._counted)),
             self._snapshot.samples(),
         ]
 
