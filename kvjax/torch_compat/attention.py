@@ -32,7 +32,7 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
 
     Write the step's own tokens first. The options are those of `kvjax.attend`, with tensors for
     its arrays. Each bucket and set of options compiles once for all the layers that are alike.
-    On a GPU it takes its place in torch's current stream, and the host does not wait for it.
+    On a GPU it is ordered with torch's current stream by events.
 
     Raises:
         OutOfStepError: `batch` is not that of the last step that began on `views`.

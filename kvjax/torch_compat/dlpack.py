@@ -101,7 +101,7 @@ def argument_from_torch(tensor: torch.Tensor) -> jax.Array:
 
 
 def results_to_torch(arrays: list[jax.Array], num_rows: int) -> list[torch.Tensor]:
-    """Copies of the arrays' first rows in torch's own memory. The host does not wait for a GPU."""
+    """Copies of the arrays' first rows in torch's own memory, made on its current stream."""
     tensors = [torch.from_dlpack(array)[:num_rows].clone() for array in arrays]
     if tensors[0].is_cuda:
         copied = torch.cuda.current_stream(tensors[0].device).record_event()
