@@ -50,8 +50,8 @@ class Stepper:
             checked = read_drafts(drafts, draft_parents, size, plan.num_draft_tokens)
             if not plan.allows_trees and any(each.is_tree for each in checked or ()):
                 raise UnsupportedError(
-                    "This model pools or chooses neighbouring tokens together, so its drafts "
-                    "cannot branch. Leave out draft_parents."
+                    "This plan is batch_invariant, or its model pools or chooses neighbouring "
+                    "tokens together, so its drafts cannot branch. Leave out draft_parents."
                 )
         if self.open.works:
             replaced = self.open.overlapping(members.rows)

@@ -337,8 +337,9 @@ def _store(address: Any, value: Any, policy: str) -> None:
     words = _words(value.type)
     (count,), bits = words.shape, words.element_type.width
     (suffix, registers), packed = _operands(1, count, bits), mgpu_utils.bitcast(value, words)
+    store = f"st.global{policy}{suffix} [$0], {registers};"
     ptx(
-        f"{{ .reg .pred p; setp.ge.s64 p, $0, 0; @p st.global{policy}{suffix} [$0], {registers}; }}",
+        f"{{ .reg .pred p; setp.ge.s64 p, $0, 0; @p {store} }}",
         "l" + f",{_CONSTRAINTS[bits]}" * count,
         address,
         *(llvm.extractelement(packed, mgpu.c(word, int_type(32))) for word in range(count)),

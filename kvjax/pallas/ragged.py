@@ -60,6 +60,7 @@ class AttentionOptions:
     chunk: int | None = dataclasses.field(default=None, metadata={"static": True})
     soft_cap: float | None = dataclasses.field(default=None, metadata={"static": True})
     return_lse: bool = dataclasses.field(default=False, metadata={"static": True})
+    batch_invariant: bool = dataclasses.field(default=False, metadata={"static": True})
     sinks: Array | None = None
     """float32 [Hq], as are `alibi_slopes`."""
     alibi_slopes: Array | None = None

@@ -66,6 +66,7 @@ class PlanOptions:
     states_per_request: int | None = None
     fixed_state_pool: bool = False
     checkpoints_in_step: bool = False
+    batch_invariant: bool = False
     num_draft_tokens: int = 0
     draft: ModelSpec | Literal["mtp"] | None = None
     pair_keys: bool | None = None

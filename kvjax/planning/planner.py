@@ -57,6 +57,11 @@ class Planner:
         )
         self.groups = self.stages[0].groups
         self.scopes = [group.retention.scope for group in self.groups]
+        if options.batch_invariant and "state" in self.scopes:
+            raise UnsupportedError(
+                "batch_invariant does not cover recurrent layers, which round differently in "
+                "prefill and in decode. Plan this model without it."
+            )
         self.layouts = [self._smallest_layouts(stage) for stage in self.stages]
         self.stripes = {} if options.keeps_states_apart else self._stripes()
         """By arena, for those whose states lie in pages of KV."""
@@ -314,6 +319,7 @@ class Planner:
             max_decode_steps=options.max_decode_steps,
             lists_all_buckets=options.max_step_tokens is not None,
             checkpoints_in_step=options.checkpoints_in_step and options.reuse and has_states,
+            batch_invariant=options.batch_invariant,
         )
 
 

@@ -103,6 +103,8 @@ class Plan:
     """False if `max_step_tokens` is only what the pool allows."""
     checkpoints_in_step: bool = False
     """Whether a step may also store recurrent states from the middle of a sequence's tokens."""
+    batch_invariant: bool = False
+    """Whether the order in which attention adds up a token's keys depends only on that token."""
 
     def __hash__(self) -> int:
         # JAX hashes the plan on every call of a jitted step.
@@ -133,8 +135,9 @@ class Plan:
 
     @functools.cached_property
     def allows_trees(self) -> bool:
-        """Whether drafts may branch. They may not where rows are pooled, or blocks are chosen."""
-        return not any(role.spans_tokens for layer in self.layers for role in layer.extra_roles)
+        """Whether drafts may branch. They may not where it matters which keys lie side by side."""
+        roles = (role for layer in self.layers for role in layer.extra_roles)
+        return not self.batch_invariant and not any(role.spans_tokens for role in roles)
 
     @property
     def causal(self) -> bool:
@@ -234,7 +237,7 @@ class Plan:
             num_states=scopes.count("state"),
             num_draft_tokens=self.num_draft_tokens,
             has_encoder="encoder" in scopes,
-            shared_prefix=self.platform == "gpu" and "full" in scopes,
+            shared_prefix=self.platform == "gpu" and "full" in scopes and not self.batch_invariant,
             max_decode_steps=self.max_decode_steps,
             allows_trees=self.allows_trees,
             has_images=self.bidirectional_images,

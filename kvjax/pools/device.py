@@ -66,6 +66,7 @@ def plan(
     states_per_request: int | None = None,
     fixed_state_pool: bool = False,
     checkpoints_in_step: bool = False,
+    batch_invariant: bool = False,
     max_encoder_len: int | None = None,
     max_encoder_tokens: int | None = None,
     num_draft_tokens: int = 0,
@@ -108,6 +109,8 @@ def plan(
             above does. By default they take pages from KV's arena where that suits them.
         checkpoints_in_step: Cache states from the middle of a prefill step. Every recurrent layer
             must then run on `causal_conv`, `gated_delta` and `ssd`.
+        batch_invariant: Attention gives a token the same bits whatever else is in its step, and
+            however its prompt was chunked or reused.
         max_encoder_len: The longest encoder output; `max_encoder_tokens` is room for all of them.
         num_draft_tokens: The most drafts per sequence in a step.
         draft: A draft model whose KV shares the target's pages, or "mtp" for the model's own.

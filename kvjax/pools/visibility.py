@@ -73,7 +73,7 @@ def as_heads(site: Site, name: str, q: ArrayLike) -> Array:
 
 
 def visibility(site: Site, causal: bool, window: int | None) -> dict[str, Any]:
-    """Which keys a query sees, by the layer's retention and the caller's wishes."""
+    """Which keys a query sees, and in what order, by the plan and the caller's wishes."""
     retention = site.plan.groups[site.place.group].retention
     if window is not None:
         window = check_int("window", window, 1)
@@ -88,4 +88,5 @@ def visibility(site: Site, causal: bool, window: int | None) -> dict[str, Any]:
         "causal": causal and not retention.is_encoder and site.pool.layout.tokens_per_row == 1,
         "window": window,
         "chunk": retention.chunk,
+        "batch_invariant": site.plan.batch_invariant,
     }

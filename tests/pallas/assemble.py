@@ -28,9 +28,12 @@ from kvjax.pallas import (
     write_cache_indices,
     write_kv,
 )
+from kvjax.pallas.ragged import AttentionOptions
 from kvjax.pallas.recurrent.states import States
+from kvjax.pools import decoded
 from tests.pallas.harness import CARDS, as_if_on, compiling_for
 from tests.pallas.test_recurrent import STEPS, make_batch
+from tests.pools.test_decoded_kernels import ATTENTION, Problem
 from tests.support.recurrences import Conv, Delta, Ssd
 
 _DRIVER = """
@@ -88,6 +91,23 @@ def recurrent_step(op):
     return run, (arrays, states, make_batch(STEPS["mixed"], False, False))
 
 
+def sparse_step(name):
+    """Attention over the rows that were selected, or over all. An A100 leaves fp8 rows to XLA."""
+    case = next(case for case in ATTENTION if case.name == name)
+    problem, options = Problem(case), AttentionOptions(1.0)
+    kernels = {"backend": None, "interpret": False}
+
+    def step(q, pages, batch):
+        if not case.lists:
+            return decoded.coded_attention(q, pages, batch, options, **kernels)
+        index_q, weights, top_k = q[:, :64, :128], q[:, :64, 0], decoded.TopK(64)
+        chosen = decoded.select_tokens(index_q, pages, batch, weights, top_k, options, **kernels)
+        return decoded.selected_attention(q, pages, batch, chosen, options, **kernels)
+
+    q = problem.draw(problem.num_tokens, case.heads, problem.layout.heads.key_dim)
+    return step, (q, problem.pages(problem.empty()), problem.batch)
+
+
 def lower(card, function, arguments):
     """The modules of a step's kernels. Mosaic refuses one that exceeds the shared memory."""
     core.KNOWN_KERNELS.clear()
@@ -134,3 +154,7 @@ if __name__ == "__main__":
         reports = [assemble(card, module) for module in lower(card, *recurrent_step(op))]
         assert len(reports) == (2 if isinstance(op, Conv) else 4), reports
         print(name, type(op).__name__, *reports, flush=True)
+    for (name, card), kind in itertools.product(CARDS.items(), ("fp4-decode", "chosen-nsa")):
+        reports = [assemble(card, module) for module in lower(card, *sparse_step(kind))]
+        assert len(reports) == (2 if kind == "fp4-decode" else 0 if name == "A100" else 4), reports
+        print(name, kind, *reports, flush=True)

@@ -24,7 +24,7 @@ from kvjax.pallas import ampere, gpu_ops, gpu_rows, ragged, targets
 from kvjax.pallas.attention.mosaic import schedule
 from kvjax.pallas.attention.sm90 import sync as gpu_sync
 from kvjax.pallas.recurrent import states
-from tests.support.gpu_simulator_ampere import Instructions
+from tests.support.gpu_simulator_ampere import Instructions, product
 
 _BODIES = [
     "last_loc.gpu",
@@ -232,7 +232,7 @@ def _while_loop(condition, body, carry):
 def _wgmma(total, left, right):
     left = left.array if isinstance(left, _Ref) else left
     assert left.dtype == right.dtype
-    total.array += left.astype(np.float32) @ right.array.astype(np.float32)
+    total.array += product(left, right.array)
 
 
 def _where(condition, yes, no):

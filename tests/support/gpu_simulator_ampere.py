@@ -49,7 +49,7 @@ class Instructions:
         self._write(target, self._load(source).astype(np.float16))
 
     def multiply_keys(self, queries, keys, splits=1):
-        scores = self._load(queries) @ self._load(keys).T
+        scores = product(self._load(queries), self._load(keys).T)
         shares = scores.reshape(-1, WARP_ROWS, splits, scores.shape[1] // splits)
         return np.concatenate(np.concatenate(shares.swapaxes(1, 2)))
 
@@ -65,7 +65,7 @@ class Instructions:
     def add_product(self, total, weights, values, splits=1, *, transposed=False):
         assert weights.dtype == values.buffer.dtype
         right = self._load(values).T if transposed else self._load(values)
-        products = weights.astype(np.float32) @ right[:, : splits * total.shape[1]]
+        products = product(weights, right[:, : splits * total.shape[1]])
         rows = np.arange(len(total))
         return total + products.reshape(len(rows), splits, -1)[rows, rows // WARP_ROWS % splits]
 
@@ -123,6 +123,11 @@ class Instructions:
         self._written.add(_name(matrix))
         buffer, stage, width = matrix
         buffer.array[stage, :, :width] = data
+
+
+def product(left, right):
+    """As on the tensor cores, a row's result does not depend on how many rows there are."""
+    return (left.astype(np.float64) @ right.astype(np.float64)).astype(np.float32)
 
 
 def _name(matrix):

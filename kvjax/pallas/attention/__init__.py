@@ -35,6 +35,7 @@ def paged_attention(
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
     backend: Backend | None = None,
@@ -60,6 +61,8 @@ def paged_attention(
         alibi_slopes: `[Hq]`. A score, once capped, loses `slope * (query position - key position)`.
         return_lse: return `(out, lse)` for `merge_attention`. `lse` is float32 `[T, Hq]`: the
             natural logarithm of the softmax's denominator, or minus infinity without keys.
+        batch_invariant: give a query the same bits in any batch, by adding up its keys in blocks
+            that depend only on their positions. It takes no tree mask.
         k_scale: multiplies stored keys, and a latent page's values. A scalar, or `[H]`.
         v_scale: likewise for values.
         backend: runs or raises. By default, the fastest that supports the arguments.
@@ -80,10 +83,13 @@ def paged_attention(
         sinks=sinks,
         alibi_slopes=alibi_slopes,
         return_lse=return_lse,
+        batch_invariant=batch_invariant,
         k_scale=k_scale,
         v_scale=k_scale if pages.is_latent else v_scale,
     )
     batch = check_batch(batch, len(queries), pages.page_size, options.causal)
+    if options.batch_invariant and batch.tree_mask is not None:
+        raise InvalidArgumentError("batch_invariant takes no tree_mask, which moves keys apart.")
     offset = as_indices("page_offset", page_offset, (), low=0, high=pages.num_pages - 1)
     if not len(queries) or not len(batch.rows):
         return attend_to_nothing(queries, pages.v_head_dim, options)
@@ -129,6 +135,7 @@ def check_options(
     sinks: ArrayLike | None = None,
     alibi_slopes: ArrayLike | None = None,
     return_lse: bool = False,
+    batch_invariant: bool = False,
     k_scale: ArrayLike | None = None,
     v_scale: ArrayLike | None = None,
 ) -> AttentionOptions:
@@ -147,6 +154,7 @@ def check_options(
         chunk=_positive("chunk", chunk, int),
         soft_cap=_positive("soft_cap", soft_cap, float),
         return_lse=bool(return_lse),
+        batch_invariant=bool(batch_invariant),
         sinks=_by_query_head("sinks", sinks, q),
         alibi_slopes=_by_query_head("alibi_slopes", alibi_slopes, q),
         k_scale=cast(Array | None, k_scale),

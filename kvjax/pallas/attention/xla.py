@@ -24,6 +24,8 @@ MASKED = -1e30
 """The score of a hidden key. It is finite so that differences of scores are never NaN."""
 _MAX_GATHERED = 1 << 27
 """Elements of keys and values in a long block of all lanes."""
+_FIXED_ROWS = 32
+"""The queries of one KV head in a tile that serves both decode and prefill."""
 
 
 class _Tiling(NamedTuple):
@@ -71,10 +73,13 @@ def blockwise_attention(
         out.append(jnp.full_like(q, -jnp.inf, jnp.float32, shape=q.shape[:2]))
     lens = batch.query_lens
     longest = min(batch.max_query_len, len(q))
-    # Decoding sequences get tiles of one token, so that they cost no more in a mixed batch.
-    out = problem.attend(out, jnp.where(lens == 1, 1, 0), 1)
-    if longest > 1:
-        out = problem.attend(out, jnp.where(lens > 1, lens, 0), longest)
+    if options.batch_invariant:
+        out = problem.attend(out, lens, problem.fixed_tiling())
+    else:
+        # Decoding sequences get tiles of one token, so that they cost no more in a mixed batch.
+        out = problem.attend(out, jnp.where(lens == 1, 1, 0), problem.tiling(1))
+        if longest > 1:
+            out = problem.attend(out, jnp.where(lens > 1, lens, 0), problem.tiling(longest))
     return (out[0], out[1]) if options.return_lse else out[0]
 
 
@@ -88,9 +93,8 @@ class _Problem:
     num_kv_heads: int
     v_head_dim: int
 
-    def attend(self, out: list[Array], lens: Array, longest: int) -> list[Array]:
+    def attend(self, out: list[Array], lens: Array, tiling: _Tiling) -> list[Array]:
         """Fill in the output, and any log-sum-exp, of the sequences whose `lens` are not zero."""
-        tiling = self._tiling(longest)
         tiles, num_tiles = self._tiles(lens, tiling)
 
         def attend_lanes(step: Array, out: list[Array]) -> list[Array]:
@@ -102,7 +106,13 @@ class _Problem:
 
         return lax.fori_loop(0, -(-num_tiles // tiling.lanes), attend_lanes, out)
 
-    def _tiling(self, longest: int) -> _Tiling:
+    def fixed_tiling(self) -> _Tiling:
+        """One shape for every batch, so that XLA compiles the same sums."""
+        lanes, block_tokens = (1, 128) if target_platform() == "cpu" else (32, 512)
+        tile_tokens = max(_FIXED_ROWS * self.num_kv_heads // self.q.shape[1], 2)
+        return _Tiling(tile_tokens, (max(block_tokens // self.page_size, 1),), lanes)
+
+    def tiling(self, longest: int) -> _Tiling:
         group, platform = self.q.shape[1] // self.num_kv_heads, target_platform()
         if platform == "cpu":
             tile_tokens, block_tokens, lanes = min(longest, max(256 // group, 8), 64), 128, 1
@@ -126,7 +136,8 @@ class _Problem:
     def _tiles(self, lens: Array, tiling: _Tiling) -> tuple[_Tile, Array]:
         """All tiles as `[steps, lanes, ...]`, the real ones first, and how many are real."""
         batch, size, num_tokens = self.batch, tiling.tile_tokens, len(self.q)
-        most = len(lens) if size == 1 else num_tokens // size + min(len(lens), num_tokens // 2)
+        num_seqs = len(lens) if self.options.batch_invariant else min(len(lens), num_tokens // 2)
+        most = len(lens) if size == 1 else num_tokens // size + num_seqs
         steps = -(-most // tiling.lanes)
         counts = -(-lens // size)
         sequence, number, real = find_segments(counts, steps * tiling.lanes)
@@ -160,6 +171,8 @@ class _Problem:
         q = self.q.at[tiles.tokens].get(mode="clip")
         q = q.reshape(*tiles.tokens.shape, self.num_kv_heads, -1, q.shape[-1]).swapaxes(1, 2)
         first_page = tiles.first_key // self.page_size
+        if self.options.batch_invariant:
+            first_page -= first_page % tiling.block_pages[0]
         num_pages = -(-tiles.end_key // self.page_size) - first_page
 
         def add_block(size: int, done: Array, block: Array, state: _Softmax) -> _Softmax:

@@ -40,6 +40,11 @@ def coded_attention(
     return blockwise_attention(q, read, batch, options)
 
 
+def _tokens_at_once(gathered: int, options: AttentionOptions) -> int:
+    """XLA's order of summation depends on the shapes."""
+    return 1 if options.batch_invariant else _MAX_GATHERED // gathered
+
+
 def _product(subscripts: str, left: Array, right: Array) -> Array:
     left, right = left.astype(jnp.float32), right.astype(jnp.float32)
     return jnp.einsum(subscripts, left, right, precision=lax.Precision.HIGHEST)
@@ -71,7 +76,7 @@ def selected_attention(
     return in_chunks(
         jax.vmap(attend),
         (q, find_queries(batch, len(q), options), selected),
-        _MAX_GATHERED // gathered,
+        _tokens_at_once(gathered, options),
     )
 
 
@@ -137,7 +142,9 @@ def select_tokens(
     field = layout.fields["index" if "index" in layout.fields else "label"]
     gathered = block * (math.prod(field.shape) + 2 * q.shape[1])
     return in_chunks(
-        select, (q, weights, find_queries(batch, len(q), options)), _MAX_GATHERED // gathered
+        select,
+        (q, weights, find_queries(batch, len(q), options)),
+        _tokens_at_once(gathered, options),
     )
 
 

@@ -52,6 +52,8 @@ class Config:
     """How to decode the pools, if they hold more than plain numbers."""
     quantized: bool
     shares_prefix: bool
+    invariant: bool
+    """Whether tiles are never cut into parts, and blocks start at multiples of their size."""
     rereads_keys: bool
     """Whether a sequence can have several tiles, which then all read its keys."""
     dtype: np.dtype
@@ -93,4 +95,4 @@ def uses_shared_prefix(num_tokens: int, batch: RaggedBatch, options: AttentionOp
     masks = (options.window, options.chunk, batch.tree_mask, batch.span_ends)
     decodes = batch.max_query_len == 1 and num_tokens > 1
     alike = options.alibi_slopes is None and all(mask is None for mask in masks)
-    return batch.shared_len is not None and decodes and alike
+    return batch.shared_len is not None and decodes and alike and not options.batch_invariant

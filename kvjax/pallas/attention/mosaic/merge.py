@@ -24,6 +24,9 @@ def merge(
     A thread has four columns of one query.
     """
     out = written.out
+    results = (out,) if written.lse is None else (out, written.lse)
+    if config.invariant:
+        return results
     if config.shares_prefix:
         grid = {"token": len(out)}
     else:
@@ -36,7 +39,7 @@ def merge(
     return ops.launch(
         body,
         (workers, tiles, written.partial, written.log_total),
-        updated=[out] if written.lse is None else [out, written.lse],
+        updated=results,
         name="merge_attention",
         grid=grid,
         approx_math=True,

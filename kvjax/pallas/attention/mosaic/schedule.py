@@ -2,7 +2,8 @@
 
 Every tile of queries costs one *unit* to set up and one for each block of keys. The units of all
 tiles lie end to end, and each worker takes an equal share, whatever the sequences' lengths. A tile
-that crosses from one share into the next is computed in *parts*, which a second kernel merges.
+that crosses from one share into the next is computed in *parts*, which a second kernel merges. For
+results that must not depend on the batch, it goes whole to the worker in whose share it starts.
 
 Where tiles read the same keys, the order lets the workers do so at about the same time, so that all
 but the first find them in the L2 cache.
@@ -92,6 +93,14 @@ def locate_heads(config: Config) -> tuple[Array, Array]:
     return lax.div(index, slices), lax.rem(index, slices) * config.tile_heads
 
 
+def has_keys(config: Config, options: AttentionOptions, tile: Tile, keys: Array) -> Array:
+    """Within the kernel: whether the tile sees any of the pieces that start at these keys."""
+    is_inside = keys < tile.end_key
+    if config.invariant and options.is_local:
+        is_inside &= keys + config.piece > options.first_visible(tile.position)
+    return is_inside
+
+
 def for_each_part(config: Config, workers: Any, tiles: Any, run: Callable[[Part], None]) -> Array:
     """Within the kernel, call `run` on each of this worker's parts. Returns their blocks."""
     index = lax.axis_index("worker")
@@ -104,7 +113,10 @@ def for_each_part(config: Config, workers: Any, tiles: Any, run: Callable[[Part]
         tile = read_row(Tile, tiles, in_order(number))
         is_first = tile.first_unit >= begin
         first_block = jnp.maximum(begin - tile.first_unit - 1, 0)
-        end_block = jnp.minimum(begin + worker.share, tile.end_unit) - tile.first_unit - 1
+        end = (
+            tile.end_unit if config.invariant else jnp.minimum(begin + worker.share, tile.end_unit)
+        )
+        end_block = end - tile.first_unit - 1
         num_blocks = jnp.maximum(end_block - first_block, 0)
         first_key = tile.first_key + first_block * config.block
         slot = jnp.where(is_first, tile.slot, index * config.tile_tokens)
@@ -155,7 +167,7 @@ def schedule(config: Config, q: Array, batch: RaggedBatch, options: AttentionOpt
     share = jnp.maximum(_ceil_div(end_unit[-1], config.workers), _MIN_SHARE)
 
     owner = lax.div(first_unit, share)
-    is_split = end_unit > (owner + 1) * share
+    is_split = (end_unit > (owner + 1) * share) & (not config.invariant)
     if config.shares_prefix:
         is_prefix = tiles.token >= len(q) // 2
         slot = jnp.where(is_split | is_prefix | (tiles.prefix >= 0), tiles.slot, -1)
@@ -165,7 +177,8 @@ def schedule(config: Config, q: Array, batch: RaggedBatch, options: AttentionOpt
 
     begin = jnp.arange(config.workers, dtype=jnp.int32)[:, None] * share
     end = jnp.minimum(begin + share, end_unit[-1])
-    first_tile = (end_unit[None] <= begin).sum(axis=1, dtype=jnp.int32)
+    is_earlier = first_unit[None] < begin if config.invariant else end_unit[None] <= begin
+    first_tile = is_earlier.sum(axis=1, dtype=jnp.int32)
     end_tile = (first_unit[None] < end).sum(axis=1, dtype=jnp.int32)
     return Schedule(_table(Worker(first_tile, end_tile, share)), _table(tiles), q)
 
@@ -194,7 +207,8 @@ def _query_tiles(
     capacity = batch.table.shape[1] * config.page_size
     kv_len = jnp.where(real, jnp.clip(batch.kv_lens[sequence], 0, capacity), 0)
     position = kv_len - remaining if options.causal else kv_len
-    first_key = _round_down(options.first_visible(jnp.maximum(position, 0)), config.piece)
+    alignment = config.block if config.invariant else config.piece
+    first_key = _round_down(options.first_visible(jnp.maximum(position, 0)), alignment)
     end_key = position + count
     if batch.span_ends is not None:
         offsets = jnp.minimum(jnp.arange(config.tile_tokens)[None], count[:, None] - 1)

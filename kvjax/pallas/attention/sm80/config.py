@@ -104,7 +104,9 @@ def choose_config(
     shares_prefix = uses_shared_prefix(num_tokens, batch, options)
     longest = num_tokens if shares_prefix else min(batch.max_query_len, num_tokens)
     group, room = num_heads // pages.num_kv_heads, card.shared_bytes + _RESERVED_BYTES
-    for tile_rows, residents, block, stages in _shapes(pages, longest * group):
+    for tile_rows, residents, block, stages in _shapes(
+        pages, longest * group, options.batch_invariant
+    ):
         group_slices = math.ceil(group / tile_rows)
         tile_heads = math.ceil(group / group_slices)
         head_slices = pages.num_kv_heads * group_slices
@@ -123,6 +125,7 @@ def choose_config(
             code=code_of(pages),
             quantized=pages.dtype.itemsize == 1,
             shares_prefix=shares_prefix,
+            invariant=options.batch_invariant,
             rereads_keys=batch.max_query_len > tile_rows // tile_heads,
             dtype=product_type(q, pages),
             tile_rows=tile_rows,
@@ -134,7 +137,7 @@ def choose_config(
     return None
 
 
-def _shapes(pages: KVPages, queries: int) -> Iterator[tuple[int, int, int, int]]:
+def _shapes(pages: KVPages, queries: int, invariant: bool) -> Iterator[tuple[int, int, int, int]]:
     """(tile rows, thread blocks on each multiprocessor, block, stages), the fastest first.
 
     Taller tiles read each key less often, and two thread blocks hide each other's waits.
@@ -149,9 +152,12 @@ def _shapes(pages: KVPages, queries: int) -> Iterator[tuple[int, int, int, int]]
         is_prefill = rows >= WARPS * WARP_ROWS
         longest = _PREFILL_KEYS if is_prefill else _BLOCK_BYTES // token_bytes
         longest = min(longest, (_MAX_NUMBERS - rows * pages.v_head_dim // WARPS) // warp_rows)
+        if invariant:  # The block decides the order of the sums, so all tiles have the same.
+            longest = _PREFILL_KEYS if token_bytes <= _BLOCK_BYTES // _PREFILL_KEYS else _BLOCKS[-1]
+        blocks = [longest] if invariant else [n for n in _BLOCKS if n <= max(longest, _BLOCKS[-1])]
         for residents in (2, 1):
             keys = _PREFILL_KEYS if is_prefill else _BYTES_IN_FLIGHT / (residents * token_bytes)
-            for block in (n for n in _BLOCKS if n <= max(longest, _BLOCKS[-1])):
+            for block in blocks:
                 most = min(math.ceil(keys / block) + fewest_stages - 1, _MAX_STAGES)
                 for stages in range(most, fewest_stages - 1, -1):
                     yield rows, residents, block, stages

@@ -14,7 +14,7 @@ from kvjax.pallas import ampere, gpu_rows
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.ampere import COPY, WARP_ROWS, Matrix
 from kvjax.pallas.attention.mosaic import codes
-from kvjax.pallas.attention.mosaic.schedule import Part, for_each_part, locate_heads
+from kvjax.pallas.attention.mosaic.schedule import Part, for_each_part, has_keys, locate_heads
 from kvjax.pallas.attention.mosaic.softmax import Inputs, Outputs, Softmax, State
 from kvjax.pallas.attention.sm80.config import PortableConfig, Scratch
 from kvjax.pallas.gpu_ops import MATRIX
@@ -39,7 +39,7 @@ def kernel(
 
     def run_part(part: Part) -> None:
         softmax = Softmax(config, options, inputs, part, tile_rows)
-        state = _Pipeline(config, inputs, scratch, page_offset, part, softmax).run()
+        state = _Pipeline(config, options, inputs, scratch, page_offset, part, softmax).run()
         warp = lax.div(ops.row_numbers(config.matrix_rows, MATRIX), jnp.int32(WARP_ROWS))
         softmax.store(outputs, state, lax.rem(warp, jnp.int32(config.splits)) * config.columns)
 
@@ -51,6 +51,7 @@ class _Pipeline:
     """Streams one part's blocks through shared memory."""
 
     config: PortableConfig
+    options: AttentionOptions
     inputs: Inputs
     scratch: Scratch
     page_offset: Array
@@ -119,13 +120,16 @@ class _Pipeline:
         layout = COPY if config.code is None else codes.DECODED
         keys = part.first_key + block * config.block + ops.row_numbers(config.block, layout)
         end = jnp.minimum(part.first_key + part.num_blocks * config.block, part.tile.end_key)
-        row = jnp.where(keys < end, part.tile.row, -1)
+        is_inside = keys < end
+        if config.invariant:
+            is_inside &= has_keys(config, self.options, part.tile, keys)
+        row = jnp.where(is_inside, part.tile.row, -1)
         pages = ops.gather(self.inputs.table, row, layout, start=lax.div(keys, size))
-        return functools.partial(self._slots, keys, end, pages)
+        return functools.partial(self._slots, keys, is_inside, pages)
 
-    def _slots(self, keys: Array, end: Array, pages: Array) -> Array:
+    def _slots(self, keys: Array, is_inside: Array, pages: Array) -> Array:
         size = jnp.int32(self.config.page_size)
-        return jnp.where(keys < end, (pages + self.page_offset) * size + lax.rem(keys, size), -1)
+        return jnp.where(is_inside, (pages + self.page_offset) * size + lax.rem(keys, size), -1)
 
     def _stage(self, which: int, block: Array) -> Matrix:
         stage = lax.rem(block, jnp.int32(self.config.stages))

@@ -61,7 +61,8 @@ def choose_config(
     quantized = pages.dtype.itemsize == 1
     shares_prefix = uses_shared_prefix(num_tokens, batch, options)
     longest = min(batch.max_query_len, num_tokens)
-    pack = _choose_pack(q, pages, longest, shares_prefix)
+    invariant = options.batch_invariant
+    pack = 1 if invariant else _choose_pack(q, pages, longest, shares_prefix)
     dims, kv_heads = (pages.head_dim, pages.v_head_dim), pages.num_kv_heads // pack
     key_width, value_width = (round_up(dim, _TILE_COLUMNS) * pack for dim in dims)
     group, longest = num_heads // kv_heads, num_tokens if shares_prefix else longest
@@ -80,6 +81,7 @@ def choose_config(
     code = code_of(pages)
     in_flight = room if code else _BYTES_IN_FLIGHT // row_groups
     by_row = pages.page_size % TILE_ROWS != 0 or _is_padded(pages) or code is not None
+    is_tall = row_groups > 1 and not invariant
     return HopperConfig(
         num_heads=num_heads,
         pack=pack,
@@ -101,10 +103,11 @@ def choose_config(
         code=code,
         quantized=quantized,
         shares_prefix=shares_prefix,
+        invariant=invariant,
         rereads_keys=batch.max_query_len > ROWS * row_groups // tile_heads,
         dtype=product_type(q, pages),
         # It holds two blocks at once, which stalls a single widened stage or MLA's two stages.
-        overlaps=not quantized and not pages.is_latent and (row_groups > 1 or token_width <= 256),
+        overlaps=not quantized and not pages.is_latent and (is_tall or token_width <= 256),
     )
 
 

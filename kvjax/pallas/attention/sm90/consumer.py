@@ -212,9 +212,10 @@ class Consumer:
             sync.fence_stores()
             sync.sync_warpgroup()
 
-        # Only the first and the last piece can have any: later ones were loaded as zeros.
+        # Only the first and the last piece can have any: those beyond were loaded as zeros.
         if self.options.is_local:
-            pl.when(begin > 0)(lambda: clean(0))
+            first = lax.div(begin, size) * size if config.invariant else 0
+            pl.when(begin > 0)(lambda: clean(first))
         is_ragged = (end < config.block) & (lax.rem(end, jnp.int32(config.piece)) != 0)
         pl.when(is_ragged)(lambda: clean(lax.div(end, size) * size))
         return values

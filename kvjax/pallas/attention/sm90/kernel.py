@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.attention.mosaic import codes
-from kvjax.pallas.attention.mosaic.schedule import Part, Tile, for_each_part, locate_heads
+from kvjax.pallas.attention.mosaic.schedule import Part, Tile, for_each_part, has_keys, locate_heads
 from kvjax.pallas.attention.mosaic.softmax import Inputs, Outputs
 from kvjax.pallas.attention.sm90 import sync
 from kvjax.pallas.attention.sm90.config import ROWS, HopperConfig
@@ -100,11 +100,13 @@ def kernel(
     def _load() -> None:
         if shares_registers:
             plgpu.set_max_registers(loader_registers, action="decrease")
-        _Loader(config, inputs, loaded, ready, inputs.page_offset[0], sync.warp_index()).run()
+        page_offset, warp = inputs.page_offset[0], sync.warp_index()
+        _Loader(config, options, inputs, loaded, ready, page_offset, warp).run()
 
 
 class _Loader(NamedTuple):
     config: HopperConfig
+    options: AttentionOptions
     inputs: Inputs
     loaded: list[sync.Queue]
     ready: list[sync.Queue]
@@ -143,11 +145,11 @@ class _Loader(NamedTuple):
         if config.quantized:
             # This frees the stage that is about to be filled, while the page ids arrive.
             pl.when(count >= config.stages)(lambda: self._widen_block(count - config.stages))
-        # Keys past the tile's come from past the pool's end, which reads as zeros.
+        # Keys outside the tile's come from past the pool's end, which reads as zeros.
         size, past_end = jnp.int32(config.page_size), inputs.pools[0].shape[0]
         rows = [
             jnp.where(
-                key < part.tile.end_key,
+                has_keys(config, self.options, part.tile, key),
                 (page + self.page_offset) * size + lax.rem(key, size),
                 past_end,
             )

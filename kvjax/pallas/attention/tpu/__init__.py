@@ -31,6 +31,8 @@ def unsupported(
         return f"the pool keeps {pages.dtype} as {pages.buffers[0].dtype}"
     if batch.tree_mask is not None:
         return "the kernel has no tree masks"
+    if options.batch_invariant:
+        return "the kernel is not batch-invariant"
     if pages.is_latent and pages.page_size % pages.pack:
         return f"MLA in {pages.dtype} needs a page size that is a multiple of {pages.pack}"
     if _page_bytes(pages) > _vmem_bytes() // 12:
