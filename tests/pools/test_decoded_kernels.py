@@ -223,3 +223,20 @@ def test_selection(runner, case):
         AttentionOptions(1.0, window=case.window),
     )
     runner.check(verify, bound(decoded.select_tokens), *arguments)
+
+
+@pytest.mark.parametrize(("runner", "case"), params(SELECTIONS[:1]))
+def test_sequences_may_share_a_row_of_the_table(runner, case):
+    problem = Problem(dataclasses.replace(case, seqs=((20, 600), (20, 30))))
+    batch = dataclasses.replace(problem.batch, rows=np.zeros(3, np.int32))
+    pages, (keys,) = problem.fill(["index"])
+    # With 39 tokens, a thread block has the last of one sequence and the first of the next.
+    batch = dataclasses.replace(batch, query_start_loc=np.int32([0, 19, 39, 39]))
+    q, weights = problem.draw(39, 1, 128), np.ones((39, 1), np.float32)
+
+    def verify(chosen):
+        scores = keys[0] @ q[18, 0].astype(np.float64)
+        assert set(chosen[18, 0]) == set(np.argsort(-scores)[: case.top_k.count])
+
+    arguments = q, pages, batch, weights, case.top_k, AttentionOptions(1.0)
+    runner.check(verify, bound(decoded.select_tokens), *arguments)

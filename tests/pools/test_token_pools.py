@@ -228,7 +228,7 @@ def test_a_back_end_can_be_asked_about_and_asked_for():
     tpu = MHA(16, dtype="float32", platform="tpu-v6e", backend="tpu", interpret=True)
     assert backends_used(step, tpu) == {"paged_attention": ("tpu",), "write_kv": ("tpu",)}
     assert set(backends_used(step, MHA(16, dtype="fp4")).values()) == {("xla",)}
-    with pytest.raises(UnsupportedError, match="no kernel"):
+    with pytest.raises(UnsupportedError, match="'gpu' back end cannot run write_coded"):
         jax.eval_shape(step, MHA(16, dtype="fp4", backend="gpu"))
 
 

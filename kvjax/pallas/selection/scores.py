@@ -55,7 +55,7 @@ class _Inputs(NamedTuple):
     rows: Ref
     ends: Ref
     run_ends: Ref
-    """[T]: the next token with another row of the table."""
+    """[T]: the next token that has another row of the table, or sees fewer keys."""
 
 
 class _Scratch(NamedTuple):
@@ -90,7 +90,7 @@ def index_scores(
 ) -> Array:
     """float32 `[T, capacity or more]`, of which each token's first `ends [T]` are set.
 
-    `rows [T]` are the tokens' rows of `table`, or -1. Within a run of one row, `ends` do not fall.
+    `rows [T]` are the tokens' rows of `table`, or -1.
     """
     (num_tokens, num_heads, _), block = q.shape, choose_block(keys, q.shape[1])
     assert block is not None
@@ -101,7 +101,8 @@ def index_scores(
     splits = min(max(splits, 1), num_blocks)
 
     after = jnp.arange(1, num_tokens + 1, dtype=jnp.int32)
-    run_ends = lax.cummin(jnp.where(rows != jnp.roll(rows, -1), after, num_tokens), reverse=True)
+    is_last = (rows != jnp.roll(rows, -1)) | (ends > jnp.roll(ends, -1))
+    run_ends = lax.cummin(jnp.where(is_last, after, num_tokens), reverse=True)
     weights = pad_axis(weights.astype(jnp.float32), 1, round_up(num_heads, _HEADS))
     words = pool.reshape(-1, _WORD // pool.dtype.itemsize)
     where = table, page_offset.reshape(1), rows, ends, run_ends

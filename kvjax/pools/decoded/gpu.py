@@ -86,8 +86,12 @@ def unsupported_selected_attention(
         return "it takes no sinks with a list for each head"
     if reason := _unreadable(pages.layout):
         return reason
-    arguments = jax.eval_shape(_as_sequences, q, pages, batch, selected, options)
-    return attention.unsupported(*jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), arguments))
+    reasons = []  # Found by tracing, since outside `jit` the lists would be computed twice.
+    jax.eval_shape(
+        lambda *given: reasons.append(attention.unsupported(*_as_sequences(*given))),
+        *(q, pages, batch, selected, options),
+    )
+    return reasons[0]
 
 
 def selected_attention(

@@ -95,7 +95,8 @@ def prepare(work: Work, chunks: Chunks, *, interpret: bool) -> Prepared:
 
     def kernel(work: Work, gates: Ref, chunks: Chunks, *refs: Any) -> None:
         chunk = lax.axis_index("chunk")
-        block = _Chunk(work, gates, chunks.starts[chunk], chunks.lens[chunk], *_split(refs))
+        start, length = chunks.starts[chunk], chunks.lens[chunk]
+        block = _Chunk(work, gates, start, length, Prepared(*refs[:-1]), refs[-1])
         pl.when(block.length > 0)(lambda: block.run(lax.axis_index("heads") * heads, heads))
 
     scratch = ampere.all_shared(scratch_shapes(tokens))
@@ -126,10 +127,6 @@ def by_column(
 ) -> Array:
     """One row of a matrix in shared memory, as every row of the result."""
     return gpu_rows.get(matrix, ops.row_numbers(size, layout) * 0 + row, layout, width)
-
-
-def _split(refs: tuple[Any, ...]) -> tuple[Prepared, _Scratch]:
-    return Prepared(*refs[:-1]), refs[-1]
 
 
 def _spread(by_row: Array, width: int = C) -> Array:
