@@ -42,4 +42,4 @@ class TopK:
 write_coded = Op(__name__, "write_coded")
 coded_attention = Op(__name__, "coded_attention")
 selected_attention = Op(__name__, "selected_attention")
-select_tokens = Op(__name__, "select_tokens")
+select_tokens = Op(f"{__name__}.selection", "select_tokens")

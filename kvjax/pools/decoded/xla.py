@@ -1,22 +1,17 @@
 """The decoding ops in XLA. Each works through blocks, so its memory ignores the context length."""
 
-import math
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from kvjax.pallas.attention.xla import MASKED, blockwise_attention
-from kvjax.pallas.padding import round_up
 from kvjax.pallas.ragged import Attended, AttentionOptions, RaggedBatch
-from kvjax.planning.layout import PoolLayout
 from kvjax.pools import rows, storage
-from kvjax.pools.decoded import LayerPages, TopK
+from kvjax.pools.decoded import LayerPages
 from kvjax.pools.decoded.queries import Query, find_queries, find_slots, in_chunks, visible_keys
 
 _MAX_GATHERED = 1 << 24
 """Elements that the sparse ops gather at once."""
-_MIN_BLOCK_TOKENS = 256
 
 
 def write_coded(
@@ -40,12 +35,12 @@ def coded_attention(
     return blockwise_attention(q, read, batch, options)
 
 
-def _tokens_at_once(gathered: int, options: AttentionOptions) -> int:
+def tokens_at_once(gathered: int, options: AttentionOptions) -> int:
     """XLA's order of summation depends on the shapes."""
     return 1 if options.batch_invariant else _MAX_GATHERED // gathered
 
 
-def _product(subscripts: str, left: Array, right: Array) -> Array:
+def product(subscripts: str, left: Array, right: Array) -> Array:
     left, right = left.astype(jnp.float32), right.astype(jnp.float32)
     return jnp.einsum(subscripts, left, right, precision=lax.Precision.HIGHEST)
 
@@ -65,10 +60,10 @@ def selected_attention(
         visible, positions = (each[lists] for each in visible_keys(query, keys))
         # Hidden slots may hold NaN, which a weight of zero would not remove.
         k, v = (jnp.where(visible[..., None], part[lists, :, heads], 0) for part in (k, v))
-        scores = _product("sgd,skd->sgk", q.reshape(num_sets, -1, head_dim), k) * options.scale
+        scores = product("sgd,skd->sgk", q.reshape(num_sets, -1, head_dim), k) * options.scale
         distances = (query.position - positions).astype(jnp.float32)
         weights, lse = _softmax(scores, visible[:, None], distances[:, None], options)
-        out = _product("sgk,skd->sgd", weights, v).reshape(-1, v_head_dim)
+        out = product("sgk,skd->sgd", weights, v).reshape(-1, v_head_dim)
         out = (out if options.v_scale is None else out * options.v_scale).astype(q.dtype)
         return (out, lse.ravel()) if options.return_lse else out
 
@@ -76,7 +71,7 @@ def selected_attention(
     return in_chunks(
         jax.vmap(attend),
         (q, find_queries(batch, len(q), options), selected),
-        _tokens_at_once(gathered, options),
+        tokens_at_once(gathered, options),
     )
 
 
@@ -96,66 +91,3 @@ def _softmax(
     weights = jnp.where(visible, jnp.exp(scores - peak), 0)
     total = weights.sum(axis=-1, keepdims=True) + jnp.exp(sinks - peak)
     return weights / jnp.where(total == 0, 1, total), peak + jnp.log(total)
-
-
-def select_tokens(
-    q: Array,
-    pages: LayerPages,
-    batch: RaggedBatch,
-    weights: Array | None,
-    top_k: TopK,
-    options: AttentionOptions,
-) -> Array:
-    """The best-scoring visible keys, or blocks of them, `[T, S, K]`, best first and padded with -1.
-
-    With `weights`, the heads' scores are summed and `S` is 1. Without, each head has a list.
-    """
-    layout, count = pages.layout, top_k.count
-    num_lists = q.shape[1] if weights is None else 1
-    size, capacity = top_k.block_size, batch.table.shape[1] * layout.page_size
-    block = round_up(min(max(count * size, _MIN_BLOCK_TOKENS), capacity), size)
-
-    def merge_block(
-        q: Array, weights: Array | None, query: Query, best: tuple[Array, Array], number: Array
-    ) -> tuple[Array, Array]:
-        keys = query.first_key + number * block + jnp.arange(block, dtype=jnp.int32)
-        scores = _scores(layout, pages.buffers, find_slots(pages, batch, query, keys), q, weights)
-        scores = jnp.where(scores == 0, 0, scores)  # Or -0 would lose a tie with 0.
-        visible = jnp.broadcast_to(visible_keys(query, keys)[0], scores.shape)
-        scores = jnp.where(visible, scores, -jnp.inf).reshape(num_lists, -1, size).max(axis=2)
-        blocks = jnp.where(visible, keys[None] // size, -1)[:, ::size]
-        if top_k.local_blocks:
-            is_local = (blocks >= 0) & (query.position // size - blocks < top_k.local_blocks)
-            scores = jnp.where(is_local, jnp.inf, scores)
-        scores = jnp.concatenate([best[0], scores], axis=1)
-        keys = jnp.concatenate([best[1], blocks], axis=1)
-        scores, order = lax.top_k(scores, count)
-        return scores, jnp.take_along_axis(keys, order, axis=1)
-
-    def select(q: Array, weights: Array | None, query: Query) -> Array:
-        shape = (len(q), num_lists, count)
-        none = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
-        merge = jax.vmap(merge_block, in_axes=(0, 0, 0, 0, None))
-        num_blocks = -(-(query.end_key - query.first_key).max() // block)
-        return lax.fori_loop(0, num_blocks, lambda n, b: merge(q, weights, query, b, n), none)[1]
-
-    field = layout.fields["index" if "index" in layout.fields else "label"]
-    gathered = block * (math.prod(field.shape) + 2 * q.shape[1])
-    return in_chunks(
-        select,
-        (q, weights, find_queries(batch, len(q), options)),
-        _tokens_at_once(gathered, options),
-    )
-
-
-def _scores(
-    layout: PoolLayout, buffers: storage.Buffers, slots: Array, q: Array, weights: Array | None
-) -> Array:
-    if "index" in layout.fields:
-        products = _product("hd,kd->hk", q, rows.read_field(layout, buffers, "index", slots))
-        if weights is None:
-            return products
-        return _product("h,hk->k", weights, jax.nn.relu(products))[None]
-    labels = rows.read_field(layout, buffers, "label", slots)
-    grouped = q.reshape(labels.shape[1], -1, q.shape[1])
-    return _product("hgc,khc->hgk", grouped, labels).reshape(len(q), -1)
