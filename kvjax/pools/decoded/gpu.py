@@ -16,6 +16,7 @@ from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas import targets
 from kvjax.pallas.attention import gpu as attention
 from kvjax.pallas.attention.mosaic import codes
+from kvjax.pallas.attention.mosaic.fp4 import Fp4
 from kvjax.pallas.kv_write import gpu as kv_write
 from kvjax.pallas.padding import pad_axis
 from kvjax.pallas.pages import KVPages
@@ -114,7 +115,7 @@ def _kv_buffers(layout: PoolLayout) -> list[int]:
 def _code(layout: PoolLayout) -> codes.Code | None:
     number, width = layout.fields[layout.heads.key_field].number, layout.heads.key_dim
     if isinstance(number, FP4):
-        return codes.Fp4()
+        return Fp4()
     if isinstance(number, FP8LatentRow) and number.kv_lora_rank % 256 == 0:
         return codes.Fp8Blocks(number.kv_lora_rank)
     if isinstance(number, FP8PowerRow):
@@ -131,7 +132,7 @@ def _unreadable(layout: PoolLayout) -> str | None:
     code, heads = _code(layout), layout.heads
     if code is None or heads.key_dim % codes.COLUMNS or heads.value_dim % codes.COLUMNS:
         return f"it cannot decode {layout.kv_dtype} rows of {heads.key_dim} and {heads.value_dim}"
-    if code != codes.Fp4() and targets.card().capability < _FP8_CARDS:
+    if code != Fp4() and targets.card().capability < _FP8_CARDS:
         return "it decodes packed fp8 rows only on cards from Ada on"
     return None
 

@@ -15,14 +15,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from kvjax.pallas import gpu_ops as ops
-from kvjax.pallas import gpu_rows
 from kvjax.pallas.gpu_ops import Ref
 from kvjax.pallas.pages import KVPages
 
 COLUMNS = 64
 DECODED = ops.row_layout(4, 16, vector=8)
 """A thread has 16 adjacent values, which in fp4 share a scale."""
-_FP4_WORDS = ops.row_layout(4, 2)
 _FRACTION_BITS = 23
 
 Pending = Callable[[], Array]
@@ -53,22 +51,6 @@ class Code(abc.ABC):
                 started.extend(itertools.islice(reads, 1))
 
         return finish()
-
-
-@dataclasses.dataclass(frozen=True)
-class Fp4(Code):
-    """The pools are the keys and the values, or latent rows, and then their scales."""
-
-    def read(
-        self, pools: Sequence[Ref], which: int, slots: Array, head: Array, column: int
-    ) -> Pending:
-        piece = lax.div(head + column, jnp.int32(COLUMNS))
-        words = ops.gather(
-            pools[which], slots, _FP4_WORDS, start=piece * 8, width=8, dtype=jnp.int32
-        )
-        scales = pools[len(pools) // 2 + which]
-        exponents = ops.gather(scales, slots, DECODED, start=piece, dtype=jnp.int32)
-        return lambda: gpu_rows.decode_fp4(words, exponents, _FP4_WORDS, DECODED)
 
 
 @dataclasses.dataclass(frozen=True)
