@@ -103,6 +103,11 @@ class PoolLayout:
     def is_tpu(self) -> bool:
         return self.platform in TPU_PLATFORMS
 
+    @property
+    def is_joined(self) -> bool:
+        """Whether this is the `joined` form of another layout."""
+        return not self.is_tpu and self.buffers[0].name == "kv" and not self.heads.is_latent
+
     @functools.cached_property
     def joined(self) -> "PoolLayout":
         """The pool with "k" and "v" side by side in one buffer "kv", if it has plain ones."""

@@ -46,7 +46,7 @@ def write_together(slots: Array, tensors: Sequence[tuple[States, Array]]) -> Sta
         flat, count = lax.collapse(values.astype(states.dtype), 1), len(states.buffers)
         flat = pad_axis(flat, 1, round_up(flat.shape[1], count))
         words = flat.reshape(len(slots), count, -1).view(jnp.uint16)
-        parts.append(pad_axis(words, 2, round_up(states.part_bytes, states.piece_bytes) // 2))
+        parts.append(pad_axis(words, 2, states.padded_bytes // 2))
     block = jnp.concatenate(parts, axis=2)
     whole = dataclasses.replace(tensors[0][0], shape=block.shape[1:], dtype="uint16")
     return whole.write(slots, block)

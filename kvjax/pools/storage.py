@@ -25,7 +25,7 @@ def kv_pages(layout: PoolLayout, buffers: Buffers) -> KVPages:
     if not layout.is_tpu:
         if heads.is_latent:
             return KVPages.latent(buffers[0], v_head_dim=heads.value_dim, dtype=dtype)
-        if layout.buffers[0].name == "kv":
+        if layout.is_joined:
             return KVPages.joined(buffers[0], v_head_dim=heads.value_dim, dtype=dtype)
         return KVPages.split(buffers[0], buffers[1], dtype=dtype)
     sizes = {"head_dim": heads.key_dim, "v_head_dim": heads.value_dim}

@@ -59,6 +59,11 @@ class States:
         """How many of the tensor's bytes each buffer has. The last may have fewer."""
         return -(-math.prod(self.shape) // len(self.buffers)) * jnp.dtype(self.dtype).itemsize
 
+    @property
+    def padded_bytes(self) -> int:
+        """In an arena, what a part takes: whole pieces."""
+        return round_up(self.part_bytes, self.piece_bytes)
+
     def with_buffers(self, buffers: Sequence[Array]) -> Self:
         return dataclasses.replace(self, buffers=tuple(buffers))
 
@@ -91,7 +96,7 @@ class States:
         flat = pad_axis(lax.collapse(values, 1), 1, count * self.part_bytes // itemsize)
         written = []
         for buffer, part in zip(self.buffers, jnp.split(flat, count, axis=1), strict=True):
-            part = pad_axis(part, 1, rows.shape[1] * self.piece_bytes // itemsize).view(kind)
+            part = pad_axis(part, 1, self.padded_bytes // itemsize).view(kind)
             new = Rows().put(self._by_piece(buffer), index, part.reshape(rows.size, -1))
             written.append(new.reshape(buffer.shape))
         return self.with_buffers(written)
@@ -107,7 +112,7 @@ class States:
         """`[n, pieces]`: the row of each piece of a part, and which piece of that row it is."""
         assert self.pages is not None
         size, pages = self.piece_bytes, self.pages[slots]
-        offsets = self.start + jnp.arange(0, round_up(self.part_bytes, size), size, jnp.int32)
+        offsets = self.start + jnp.arange(0, self.padded_bytes, size, jnp.int32)
         offsets = jnp.broadcast_to(offsets, (len(slots), len(offsets)))
         rows, within = locate_in_arena(
             offsets,
