@@ -23,6 +23,7 @@ _TITLES = {
     "shared": "Shared prefixes,",
     "prefill": "Prefill",
     "options": "",
+    "invariant": "batch_invariant, decode",
     "mla": "MLA",
     "wide": "Heads of 512, decode",
     "portable decode": "Portable kernel, decode",
@@ -58,7 +59,10 @@ def make_rows(cases: list[dict[str, Any]]) -> list[Row]:
         name = case["name"].split(",")[0] if is_decode else case["name"]
         name = "" if case["group"] == "portable decode" else name
         work = f"{_TITLES[case['group']]} {name}".strip()
-        work = work if case["group"] == "index" else work[0].upper() + work[1:]
+        work = work if case["group"] in ("index", "invariant") else work[0].upper() + work[1:]
+        if case["group"] == "invariant" and times:
+            pairs[work, "kvjax, default"].append((times["kvjax invariant"], times["kvjax"]))
+            continue
         for peer in filter(times.__contains__, _PEERS):
             for label in (work, "Decode, all cases") if is_decode else (work,):
                 pairs[label, peer].append((times["kvjax"], times[peer]))

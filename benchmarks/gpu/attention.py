@@ -34,6 +34,8 @@ class AttentionCase:
     page_size: int = 16
     fp8: bool = False
     """Whether to time an fp8 pool as well."""
+    invariant: bool = False
+    """Whether to time `batch_invariant` as well."""
     latent: bool = False
     shared_len: int = 0
     num_prefixes: int = 1
@@ -51,6 +53,8 @@ class AttentionCase:
 
     def compile(self) -> dict[str, Any]:
         steps = {"kvjax": self._compile(jnp.bfloat16)}
+        if self.invariant:
+            steps["kvjax invariant"] = self._compile(jnp.bfloat16, batch_invariant=True)
         return steps | ({"kvjax fp8": self._compile(jnp.float8_e4m3fn)} if self.fp8 else {})
 
     def run(self, steps: dict[str, Any]) -> dict[str, Any]:
@@ -100,14 +104,14 @@ class AttentionCase:
         hints = hints if self.shared_len else {}
         return RaggedBatch(self.table, rows, keys, starts, int(queries.max()), **hints)
 
-    def _compile(self, pool_type: Any) -> Any:
+    def _compile(self, pool_type: Any, **mode: bool) -> Any:
         scales = {"k_scale": _FP8_SCALE, "v_scale": _FP8_SCALE} if pool_type != jnp.bfloat16 else {}
 
         def step(queries: list[Any], pools: list[Any], batch: RaggedBatch, sinks: Any) -> list[Any]:
             split = functools.partial(KVPages.latent, v_head_dim=_LATENT_VALUES)
             pages = split(*pools) if self.latent else KVPages.split(*pools)
             options = {"window": self.window, "soft_cap": self.soft_cap, "sinks": sinks, **scales}
-            attend = functools.partial(paged_attention, backend=self.backend, **options)
+            attend = functools.partial(paged_attention, backend=self.backend, **options, **mode)
             return [
                 attend(q, pages, batch, page_offset=self.page_offset(call))
                 for call, q in enumerate(queries)

@@ -16,6 +16,7 @@ from benchmarks.gpu.writes import CacheIndicesCase, LastLocCase, WriteCase
 
 _HEADS = ((32, 8, 128), (28, 4, 128), (64, 8, 64), (16, 8, 256))
 _FP8_MIN_BYTES = 256e6
+_VARIED = tuple((1, 1024 + 97 * (i * 27 % 64)) for i in range(64))
 
 
 def _decode(count: int, length: int) -> tuple[tuple[int, int], ...]:
@@ -38,6 +39,22 @@ def _decode_cases() -> list[AttentionCase]:
         for page in (16, 64)
     ]
     return [dataclasses.replace(case, fp8=case.bytes_read >= _FP8_MIN_BYTES) for case in cases]
+
+
+def _mla_cases() -> list[AttentionCase]:
+    batches = {
+        "decode 64 x 4k": (_decode(64, 4096), (16, 64, 128)),
+        "decode 64 of 1k to 7k": (_VARIED, (128,)),
+        "drafts 32 x 4 over 4k": (((4, 4096),) * 32, (16,)),
+        "drafts 48 x 2 over 4k": (((2, 4096),) * 48, (128,)),
+        "prefill 512 over 4k": (((512, 4096 + 512),), (16,)),
+        "prefill 2 x 1,000": (((1000, 1000),) * 2, (128,)),
+    }
+    return [
+        AttentionCase("mla", f"{name}, {heads} heads", seqs, (heads, 1, 576), 64, latent=True)
+        for name, (seqs, all_heads) in batches.items()
+        for heads in all_heads
+    ]
 
 
 def _portable_cases() -> list[AttentionCase]:
@@ -97,10 +114,10 @@ def _label(heads: tuple[int, int, int]) -> str:
 
 def all_cases() -> list[Any]:
     typical, prefill = _decode(64, 4096), ((2048, 2048),) * 4
-    drafts, chunk = ((4, 4096),) * 32, ((512, 4096 + 512),)
     uneven = tuple((40 + 9 * i, 9000 + 1500 * i) for i in range(6))
-    mla = {"heads": (16, 1, 576), "page_size": 64, "latent": True}
     samples = functools.partial(AttentionCase, "shared", seqs=_decode(64, 8448), shared_len=8192)
+    invariant = functools.partial(AttentionCase, "invariant", invariant=True)
+    gemma = {"heads": (4, 1, 256), "window": 512}
     gpt_oss = {"heads": (64, 8, 64), "sinks": True}
     return [
         *_decode_cases(),
@@ -119,19 +136,23 @@ def all_cases() -> list[Any]:
         AttentionCase("prefill", "6 uneven chunks of 40 to 85 over 9k to 16k", uneven),
         AttentionCase("prefill", "2 x 4,096, window 1k", ((4096, 4096),) * 2, window=1024),
         AttentionCase("prefill", "2 x 4,096, 8/1/128", ((4096, 4096),) * 2, (8, 1, 128)),
+        AttentionCase("prefill", "4 x 2,048, 32/8/96", prefill, (32, 8, 96)),
+        AttentionCase("prefill", "3 x 3,000, 28/4/128", ((3000, 3000),) * 3, (28, 4, 128)),
+        AttentionCase("prefill", "16 x 500, 32/2/64", ((500, 500),) * 16, (32, 2, 64)),
+        AttentionCase("prefill", "1,500 over 6k, 12/4/192", ((1500, 7644),), (12, 4, 192)),
+        AttentionCase("prefill", "2 x 3,000, window 512, 4/1/256", ((3000, 3000),) * 2, **gemma),
+        invariant("64 x 4k", typical),
+        invariant("64 of 1k to 7k", _VARIED),
+        invariant("8 x 16k", _decode(8, 16384)),
         AttentionCase("options", "window 1k of 64 x 4k", typical, window=1024),
         AttentionCase("options", "window 1k of 64 x 32k", _decode(64, 32768), window=1024),
         AttentionCase("options", "soft cap, 64 x 4k", typical, soft_cap=50.0),
         AttentionCase("options", "sinks, 64 x 4k, 64/8/64", typical, **gpt_oss),
-        AttentionCase("mla", "decode 64 x 4k, 16 heads", typical, (16, 1, 576), 64, latent=True),
-        AttentionCase("mla", "decode 64 x 4k, 128 heads", typical, (128, 1, 576), 64, latent=True),
-        AttentionCase("mla", "drafts 32 x 4 over 4k, 16 heads", drafts, **mla),
-        AttentionCase("mla", "prefill 512 over 4k, 16 heads", chunk, **mla),
+        *_mla_cases(),
         AttentionCase("wide", "64 x 4k, 16/2/512", typical, (16, 2, 512)),
         AttentionCase("options", "page 1, 64 x 4k", typical, page_size=1),
         AttentionCase("options", "page 1, prefill 4 x 2,048", prefill, page_size=1),
         AttentionCase("options", "32/8/96, 64 x 4k", typical, (32, 8, 96)),
-        AttentionCase("options", "32/8/96, prefill 4 x 2,048", prefill, (32, 8, 96)),
         *_portable_cases(),
         *_recurrent_cases(),
         *_sparse_cases(),
