@@ -14,15 +14,20 @@ DEMO := .venv-$(ACCELERATOR)
 EXTRA := $(if $(filter cpu,$(ACCELERATOR)),,[$(ACCELERATOR)])
 BENCH := $(if $(filter cuda%,$(ACCELERATOR)),.venv-bench,.venv)
 
+# Python compiles the few installed modules that are imported, which is quicker than pip compiling
+# them all, provided that it may keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
 # $(call install,FOLDER,PYTHON,PIP ARGUMENTS)
 define install
 	@$(2) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvjax needs Python 3.11 or later: set PYTHON=")'
 	$(2) -m venv $(1)
-	$(1)/bin/python -m pip install --quiet $(3)
+	$(1)/bin/python -m pip install --quiet --no-compile $(3)
 	@touch $(1)/installed
 endef
 
-.PHONY: demo test lint newest test-newest test-oldest constraints test-wheel test-models test-tunix test-tpu check-tpu soak bench clean
+.PHONY: demo test lint newest test-newest oldest test-oldest constraints test-wheel test-models \
+	tunix test-tunix test-tpu check-tpu soak bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kvjax generate
@@ -43,11 +48,14 @@ newest:
 test-newest: newest
 	.venv-newest/bin/pytest $(PYTEST_ARGS) $(addprefix --ignore=tests/,$(HOST_TESTS))
 
-# Each dependency at its lower bound, with the tests that reach them. PYTHON must be 3.11.
-test-oldest:
+# Each dependency at its lower bound. PYTHON must be 3.11.
+oldest:
 	$(call install,.venv-oldest,$(PYTHON),uv)
 	$(OLDEST) --resolution lowest-direct -e '.[valkey,prometheus,plot]'
 	$(OLDEST) chex flatbuffers hypothesis pytest pytest-timeout pytest-xdist
+
+# The tests that reach those dependencies.
+test-oldest: oldest
 	.venv-oldest/bin/pytest $(PYTEST_ARGS) tests/cli tests/engine --ignore=tests/engine/test_interrupts.py \
 		tests/manager/test_visibility.py tests/planning/test_hf_source.py tests/tiers/test_events.py \
 		tests/tiers/test_stored_format.py tests/tiers/test_valkey.py tests/tiers/test_valkey_fleet.py
@@ -64,11 +72,14 @@ test-wheel: .venv/installed
 test-models: .venv/installed
 	HF_HUB_OFFLINE=1 $(BIN)/python -m tests.support.bridge_sweep $(MODELS)
 
-# The rollout engine in real Tunix, which needs PYTHON to be 3.12 and holds JAX back. uv installs
-# its 140 packages much sooner than pip does.
-test-tunix:
+# Tunix needs PYTHON to be 3.12 and holds JAX back. uv installs its 140 packages much sooner than
+# pip does.
+tunix:
 	$(call install,.venv-tunix,$(PYTHON),uv)
 	.venv-tunix/bin/uv pip install --quiet --python .venv-tunix -e '.[tunix,test]'
+
+# The rollout engine in real Tunix.
+test-tunix: tunix
 	.venv-tunix/bin/python -c 'import importlib.util as u; assert not u.find_spec("libtpu"); import tunix'
 	.venv-tunix/bin/pytest $(PYTEST_ARGS) tests/integrations/test_tunix.py
 
