@@ -74,6 +74,14 @@ def expose(package, folder):
     sys.meta_path.insert(0, EmptyImporter())
 
 
+def import_vllm():
+    from vllm import platforms
+
+    platforms.current_platform = platforms.interface.UnspecifiedPlatform()  # No probing.
+    with mock.patch("importlib.metadata.version", return_value="0.35"):  # Not installed.
+        import vllm.triton_utils  # noqa: F401
+
+
 def is_windowed(layer):
     return LAYERS[layer] is not FULL
 
@@ -84,11 +92,7 @@ class VLLM:
     joined_kv = True
 
     def __init__(self, manager, views):
-        from vllm import platforms
-
-        platforms.current_platform = platforms.interface.UnspecifiedPlatform()  # No probing.
-        with mock.patch("importlib.metadata.version", return_value="0.35"):  # Not installed.
-            import vllm.triton_utils  # noqa: F401
+        import_vllm()
         from vllm.v1.attention.backends import triton_attn
 
         self.begin = lambda seqs, counts: views.begin(manager.prepare(seqs, counts))
