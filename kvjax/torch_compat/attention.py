@@ -1,6 +1,7 @@
 """kvjax's attention kernels on torch's tensors."""
 
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -17,14 +18,50 @@ from kvjax.pools import attention, records
 from kvjax.pools.begin import describe_step
 from kvjax.pools.checks import check_type
 from kvjax.torch_compat.batch import TorchBatch
-from kvjax.torch_compat.dlpack import argument_from_torch, results_to_torch
+from kvjax.torch_compat.dlpack import empty_in_both
 from kvjax.torch_compat.ownership import cache_structure
+from kvjax.torch_compat.streams import StreamOrder
 from kvjax.torch_compat.views import TorchKVCache
 
-_uploaded: weakref.WeakKeyDictionary[TorchBatch, tuple[StepInputs, jax.Array]] = (
-    weakref.WeakKeyDictionary()
-)
-"""Each step's inputs and record on the device, for all its layers."""
+
+class _StepInJax:
+    """What all the calls of one step share, since handing an array to JAX is slow."""
+
+    def __init__(self, views: TorchKVCache, batch: TorchBatch) -> None:
+        self.device = device = views.memory.arrays()[0].device
+        self.inputs = jax.device_put(batch.inputs, device)
+        self.record = records.to_device(views.record, record_size(views.plan.platform), device)
+        self.order, self.lock = StreamOrder(device), threading.Lock()
+        (self.num_tokens,), self._room = batch.positions.shape, batch.inputs.bucket.num_tokens
+        self._torch_device = views.device
+        self._staged: dict[Any, tuple[Tensor, jax.Array]] = {}
+
+    def stage(
+        self, name: str, tensor: Any, stream: Any, by_token: bool = False, number: int = 0
+    ) -> jax.Array:
+        """Copy an argument into memory that JAX sees. Rows `by_token` are padded to the bucket.
+
+        The next call on `stream` may overwrite that memory, since the stream waits for each result.
+        """
+        count = self.num_tokens
+        if by_token and (not isinstance(tensor, Tensor) or tensor.shape[:1] != (count,)):
+            raise InvalidArgumentError(
+                f"{name} must be a tensor with a row for each of the step's {count} tokens, "
+                f"not {getattr(tensor, 'shape', type(tensor).__name__)}."
+            )
+        key = name, number, tensor.shape, tensor.dtype, stream
+        if (found := self._staged.get(key)) is None:
+            shape = (self._room, *tensor.shape[1:]) if by_token else tensor.shape
+            whole, array = empty_in_both(shape, tensor.dtype, self._torch_device)
+            if by_token and count < self._room:
+                whole[count:] = 0 if whole.is_floating_point() else -1
+                whole = whole[:count]
+            found = self._staged[key] = whole, array
+        found[0].copy_(tensor.detach() if tensor.requires_grad else tensor)
+        return found[1]
+
+
+_steps: weakref.WeakKeyDictionary[TorchBatch, _StepInJax] = weakref.WeakKeyDictionary()
 
 
 def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **options: Any) -> Any:
@@ -32,52 +69,38 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
 
     Write the step's own tokens first. The options are those of `kvjax.attend`, with tensors for
     its arrays. Each bucket and set of options compiles once for all the layers that are alike.
-    On a GPU it is ordered with torch's current stream by events.
+    On a GPU it takes its place in torch's current stream by events.
 
     Raises:
         OutOfStepError: `batch` is not that of the last step that began on `views`.
     """
     _check(q, views, batch)
-    plan, room = views.memory.jax_plan, batch.inputs.bucket.num_tokens
-    (count,) = batch.positions.shape
+    plan = views.memory.jax_plan
     layer = check_int("layer", layer, 0, len(plan.routes) - 1)
-
-    def padded(name: str, rows: Any, fill: int) -> jax.Array:
-        if not isinstance(rows, Tensor) or rows.shape[:1] != (count,):
-            raise InvalidArgumentError(
-                f"{name} must be a tensor with a row for each of the step's {count} tokens, "
-                f"not {getattr(rows, 'shape', type(rows).__name__)}."
-            )
-        if count < room:
-            rows = torch.nn.functional.pad(
-                rows, (0, 0) * (rows.ndim - 1) + (0, room - count), value=fill
-            )
-        return shared(rows)
-
-    def shared(tensor: Tensor) -> jax.Array:
-        return argument_from_torch(tensor.to(views.device))
-
-    selected = jax.tree.map(lambda ids: padded("selected", ids, -1), options.pop("selected", None))
-    arrays = {k: shared(v) for k, v in options.items() if isinstance(v, Tensor)}
-    static = [
-        (k, tuple(v) if type(v) is list else v) for k, v in options.items() if k not in arrays
-    ]
-    # Taking the queries makes JAX wait for torch's stream, and so for the writes to the pools.
-    arrays |= {"q": padded("q", q, 0), "selected": selected}
-    leaves = views.memory.arrays()
-    device = leaves[0].device
-    if batch not in _uploaded:
-        record = records.to_device(views.record, record_size(plan.platform), device)
-        _uploaded[batch] = jax.device_put(batch.inputs, device), record
-    inputs, record = _uploaded[batch]
-    if (example := _example(plan, layer)) is None:
-        static.append(("layer", layer))
-    else:
-        arrays["layer"], static = _on_device(layer, device), [*static, ("group", example)]
-    results, shape = jax.tree.flatten(
-        _attend([*leaves, record], inputs, arrays, plan, tuple(static))
-    )
-    return jax.tree.unflatten(shape, results_to_torch(results, count))
+    if (step := _steps.get(batch)) is None:
+        step = _steps[batch] = _StepInJax(views, batch)
+    with step.lock:
+        stream = step.order.torch_stream()
+        arrays: dict[str, Any] = {"q": step.stage("q", q, stream, by_token=True)}
+        static = []
+        for name, value in options.items():
+            if name == "selected":
+                lists, by_role = jax.tree.flatten(value)
+                staged = [step.stage(name, ids, stream, True, n) for n, ids in enumerate(lists)]
+                arrays[name] = jax.tree.unflatten(by_role, staged)
+            elif isinstance(value, Tensor):
+                arrays[name] = step.stage(name, value, stream)
+            else:
+                static.append((name, tuple(value) if type(value) is list else value))
+        if (example := _example(plan, layer)) is None:
+            static.append(("layer", layer))
+        else:
+            arrays["layer"] = _on_device(layer, step.device)
+            static.append(("group", example))
+        leaves = [*views.memory.arrays(), step.record]
+        step.order.hold_jax_behind(stream)  # For the arguments, and for writes to the pools.
+        result = _attend(leaves, step.inputs, arrays, plan, tuple(static))
+        return jax.tree.map(lambda x: step.order.copy_rows(x, step.num_tokens, stream), result)
 
 
 @functools.cache

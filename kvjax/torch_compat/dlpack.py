@@ -1,7 +1,5 @@
 """Single arrays across the border between JAX and torch."""
 
-import collections
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -20,10 +18,6 @@ _shared: weakref.WeakKeyDictionary[torch.UntypedStorage, weakref.WeakValueDictio
     weakref.WeakKeyDictionary()
 )
 """For torch memory that JAX sees too, the arrays over it, by id."""
-
-_being_copied: collections.deque[tuple[torch.cuda.Event, list[jax.Array]]] = collections.deque()
-"""JAX's allocator must not reuse these arrays before torch's stream has passed the event."""
-_being_copied_lock = threading.Lock()
 
 
 def to_torch(
@@ -75,7 +69,9 @@ def from_torch(tensor: torch.Tensor, *, copy: bool = False) -> jax.Array:
     if tensor.dtype == torch.float4_e2m1fn_x2:
         tensor = tensor.view(torch.uint8)
     if copy:
-        tensor = _importable_copy(tensor)
+        tensor = tensor.to(
+            _narrowed(tensor.dtype), copy=True, memory_format=torch.contiguous_format
+        )
     if jax_device(tensor.device) is None:
         if copy:
             return from_torch(tensor.cpu())
@@ -89,27 +85,16 @@ def from_torch(tensor: torch.Tensor, *, copy: bool = False) -> jax.Array:
     return array
 
 
-def argument_from_torch(tensor: torch.Tensor) -> jax.Array:
-    """An argument for one JAX call whose results go through `results_to_torch`.
+def empty_in_both(
+    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, jax.Array]:
+    """New memory of torch's, in the type that JAX narrows `dtype` to. The caller orders its uses.
 
-    That puts torch's stream after the call, so that unlike `from_torch` this need not wait for
-    the device when the tensor is dropped. It copies a tensor that JAX cannot share.
+    Unlike memory from `from_torch`, dropping it does not wait for the device.
     """
-    if _import_obstacle(tensor):
-        tensor = _importable_copy(tensor)
-    return _import(tensor.detach())
-
-
-def results_to_torch(arrays: list[jax.Array], num_rows: int) -> list[torch.Tensor]:
-    """Copies of the arrays' first rows in torch's own memory, made on its current stream."""
-    tensors = [torch.from_dlpack(array)[:num_rows].clone() for array in arrays]
-    if tensors[0].is_cuda:
-        copied = torch.cuda.current_stream(tensors[0].device).record_event()
-        with _being_copied_lock:
-            while _being_copied and _being_copied[0][0].query():
-                _being_copied.popleft()
-            _being_copied.append((copied, arrays))
-    return tensors
+    with torch.inference_mode(False):
+        tensor = torch.empty(shape, dtype=_narrowed(dtype), device=device)
+    return tensor, _import(tensor)
 
 
 def is_shared(arrays: Iterable[jax.Array]) -> bool:
@@ -156,9 +141,8 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array.view(f"int{8 * array.itemsize}")).view(dtype)
 
 
-def _importable_copy(tensor: torch.Tensor) -> torch.Tensor:
-    narrowed = torch_dtype(jax.dtypes.canonicalize_dtype(numpy_dtype(tensor.dtype)).name)
-    return tensor.to(narrowed, copy=True, memory_format=torch.contiguous_format)
+def _narrowed(dtype: torch.dtype) -> torch.dtype:
+    return torch_dtype(jax.dtypes.canonicalize_dtype(numpy_dtype(dtype)).name)
 
 
 def _import(tensor: torch.Tensor) -> jax.Array:

@@ -1,16 +1,20 @@
 """`torch_compat.attend` against torch's own dense attention."""
 
+import contextlib
 import dataclasses
 import pickle
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
 import pytest
 import torch
 
 import kvjax
-from kvjax.torch_compat import Lease, Loan, TorchKVCache, attend, attention
-from tests.support.torch_caches import DENSE, DEVICE, needs_gpu, random, small_plan
+from kvjax.torch_compat import Lease, Loan, TorchKVCache, attend, attention, streams
+from kvjax.torch_compat.dlpack import wait_for
+from tests.support.torch_caches import DENSE, DEVICE, ON_GPU, needs_gpu, random, small_plan
 
 FULL = DENSE.layers[0]
 WINDOW = dataclasses.replace(FULL, retention=kvjax.Retention("window", 5))
@@ -38,9 +42,9 @@ def started(plan, count, **options):
     return views, manager, step, batch
 
 
-@pytest.mark.parametrize("owner", ["torch", "jax"])
 @pytest.mark.parametrize(
-    ("layers", "programs"), [((FULL, WINDOW) * 2, 2), ((FULL, SCALED, FULL, FULL), 4)]
+    ("layers", "programs", "owner"),
+    [((FULL, WINDOW) * 2, 2, "jax"), ((FULL, SCALED, FULL), 3, "torch")],
 )
 def test_chunks_and_decode_from_the_inputs_alone(layers, programs, owner):
     plan = small_plan(dataclasses.replace(DENSE, layers=layers), max_total_tokens=128)
@@ -119,17 +123,61 @@ def test_the_example_engine(capsys):
     assert "Reused [20]\nThe tokens are those of dense attention." in capsys.readouterr().out
 
 
+def on_a_kernel():
+    """In bf16, since the host waits for the loops of the XLA back end, which float32 takes."""
+    views, _, _, batch = started(small_plan(kv_dtype="bf16"), 6)
+    return views, batch, Q[0, 0, :6].bfloat16()
+
+
 @needs_gpu
-def test_it_takes_its_place_in_a_busy_stream():
-    views, _, _, batch = started(small_plan(), 6)
-    q, values = Q[0, 0, :6], views.pages(0, "v")
-    expected = attend(q, views, 0, batch)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(2_000_000_000)
-        outputs = []
-        for _ in range(4):
-            values.mul_(2)
-            outputs.append(attend(q.clone(), views, 0, batch))
-    torch.cuda.synchronize()
-    torch.testing.assert_close(outputs, [expected * 2**n for n in range(1, 5)])
+@pytest.mark.parametrize("busy", ["torch", "jax"])
+@pytest.mark.parametrize("name", ["default", "side"])
+def test_it_takes_its_place_in_a_busy_stream_without_waiting(name, busy):
+    views, batch, q = on_a_kernel()
+    values, stream = views.pages(0, "v"), torch.cuda.Stream() if name == "side" else None
+    expected = [attend(q * 2**n, views, 0, batch) * 2**n for n in range(1, 4)]
+    assert expected[0].any()
+    late = streams._computation_stream(jax.devices()[0]) if busy == "jax" else stream
+    for cycles in (1, 1_000_000_000):  # Loading a kernel waits, so the first round loads torch's.
+        torch.cuda.synchronize()
+        with torch.cuda.stream(late):
+            torch.cuda._sleep(cycles)
+        with torch.cuda.stream(stream):
+            own, outputs = q.clone(), []
+            for _ in expected:
+                values.mul_(2)
+                outputs.append(attend(own.mul_(2), views, 0, batch))
+            values.mul_(1 / 8)
+            is_still_busy = not torch.cuda.current_stream().query()
+        torch.cuda.synchronize()
+        torch.testing.assert_close(outputs, expected, atol=0, rtol=0)
+    assert is_still_busy
+
+
+def test_threads_with_streams_of_their_own_share_a_batch():
+    views, batch, q = on_a_kernel()
+    queries = [q * n for n in range(1, 4)]
+    expected = [attend(each, views, 0, batch) for each in queries]
+    wait_for(DEVICE)
+
+    def work(own):
+        with torch.cuda.stream(torch.cuda.Stream()) if ON_GPU else contextlib.nullcontext():
+            return [attend(own, views, 0, batch) for _ in range(30)]
+
+    with ThreadPoolExecutor(3) as pool:
+        outputs = list(pool.map(work, queries))
+    wait_for(DEVICE)
+    torch.testing.assert_close(outputs, [[each] * 30 for each in expected], atol=0, rtol=0)
+
+
+def test_each_role_has_its_own_selection():
+    layer = dataclasses.replace(FULL, extra_roles=(kvjax.Role("other", FULL.attention),))
+    plan = small_plan(dataclasses.replace(DENSE, layers=(layer,)))
+    views, _, _, batch = started(plan, 1)
+    slots = batch.slot_mapping[plan.groups[plan.routes[0]["other"].group].name]
+    views.write(0, slots, role="other", k=K[1, 0, :1], v=V[1, 0, :1])
+    first, none = (torch.tensor([[index]], device=DEVICE) for index in (0, -1))
+    for source, lists in enumerate([(first, none), (none, first)]):
+        selected = dict(zip(roles := ("attention", "other"), lists, strict=True))
+        out = attend(Q[0, 0, :1], views, 0, batch, role=roles, selected=selected)
+        torch.testing.assert_close(out, V[source, 0, :1].repeat_interleave(2, 1), atol=2e-3, rtol=0)
