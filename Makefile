@@ -8,7 +8,9 @@ PYTEST_ARGS ?= -n auto --maxprocesses 8 --dist worksteal
 comma := ,
 TESTED := --constraint constraints.txt
 BIN := .venv/bin
-HOST_TESTS := allocators manager prefix engine/test_interrupts.py tiers/test_soak.py
+HOST_TESTS := allocators manager prefix cli/test_replay.py engine/test_interrupts.py \
+	planning/test_hf_configs.py planning/test_planner.py $(patsubst %,tiers/test_%.py,directory \
+	events faults keeping purge soak state_machine storage storage_tier valkey valkey_fleet)
 OLDEST := .venv-oldest/bin/uv pip install --quiet --python .venv-oldest
 DEMO := .venv-$(ACCELERATOR)
 EXTRA := $(if $(filter cpu,$(ACCELERATOR)),,[$(ACCELERATOR)])
@@ -26,14 +28,17 @@ define install
 	@touch $(1)/installed
 endef
 
-.PHONY: demo test lint newest test-newest oldest test-oldest constraints test-wheel test-models \
-	tunix test-tunix test-tpu check-tpu soak bench clean
+.PHONY: demo test test-slow lint newest test-newest oldest test-oldest constraints test-wheel \
+	test-models tunix test-tunix test-tpu check-tpu soak bench clean
 
 demo: $(DEMO)/installed
 	$(DEMO)/bin/kvjax generate
 
 test: lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest $(PYTEST_ARGS) -m 'not slow'
+
+test-slow: .venv/installed
+	$(BIN)/pytest $(PYTEST_ARGS) -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -44,9 +49,9 @@ lint: .venv/installed
 newest:
 	$(call install,.venv-newest,$(PYTHON),--upgrade jax -e '.[test]')
 
-# The tests that need no torch, without the slow ones of the host's own logic.
+# What `make test` runs without torch, less the tests of the host's own logic.
 test-newest: newest
-	.venv-newest/bin/pytest $(PYTEST_ARGS) $(addprefix --ignore=tests/,$(HOST_TESTS))
+	.venv-newest/bin/pytest $(PYTEST_ARGS) -m 'not slow' $(addprefix --ignore=tests/,$(HOST_TESTS))
 
 # Each dependency at its lower bound. PYTHON must be 3.11.
 oldest:

@@ -62,7 +62,9 @@ def test_the_summary(folder, capsys):
     [
         (["--no-prefix-cache"], "cached_tokens", lambda count: count == 0),
         (["--draft-tokens", 2, "--memory", "24KiB"], "total_bytes", lambda size: size <= 24576),
-        (["--tp", 2], "cached_tokens", lambda count: count == 32),
+        pytest.param(
+            ["--tp", 2], "cached_tokens", lambda count: count == 32, marks=pytest.mark.slow
+        ),
     ],
     ids=["uncached", "drafts", "tp"],
 )
@@ -93,6 +95,7 @@ def test_random_weights_need_only_a_config(generate, tmp_path):
     assert (len(result["outputs"][0]["token_ids"]), result["kv_dtype"]) == (12, "fp8_e4m3")
 
 
+@pytest.mark.slow
 def test_storage_serves_a_new_process_with_the_same_weights_only(generate, folder, tmp_path):
     arguments = [*TWO, "--storage", str(tmp_path / "store")]
     program = "import sys, kvjax.cli; sys.exit(kvjax.cli.main() or 'torch' in sys.modules)"
@@ -146,6 +149,7 @@ def test_a_device_that_is_out_of_memory_gives_one_line(folder, capsys, monkeypat
     assert "Lower --memory" in line
 
 
+@pytest.mark.slow
 def test_a_second_run_finds_its_steps_compiled(folder, tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "HOME": str(tmp_path)}
     environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_LOG_COMPILES": "1"}

@@ -2,6 +2,7 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -28,6 +29,7 @@ def test_own_scheduler_matches_dense_attention_and_loses_no_slot(capsys):
             assert tokens[end] == output.argmax()
 
 
+@pytest.mark.slow
 def test_a_compressed_cache_gives_the_same_after_a_hit(capsys):
     runpy.run_path(str(EXAMPLES / "compressed_cache.py"), run_name="__main__")
     assert "192 of 203 tokens were cached" in capsys.readouterr().out

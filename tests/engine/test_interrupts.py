@@ -84,6 +84,7 @@ def expected():
     return make_engine(tiny_model()).generate(PROMPTS, SAMPLING)
 
 
+@pytest.mark.slow
 def test_a_prompt_is_scored_once_wherever_it_is_broken_off():
     prompt, sampling = make_prompts([20])[0], Sampling(max_new_tokens=1, n=2, prompt_logprobs=True)
     whole = make_engine(tiny_model()).generate([prompt], sampling)
@@ -97,6 +98,7 @@ def test_a_prompt_is_scored_once_wherever_it_is_broken_off():
         assert_same_output(requests, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{"max_total_tokens": 28}, {"num_draft_tokens": 3}], ids=["overlap", "drafts"]
 )
@@ -122,6 +124,7 @@ def test_generate_can_be_called_again(expected):
         assert_as_new(engine, expected)
 
 
+@pytest.mark.slow
 def test_other_calls_and_recovery_itself(expected):
     def action(state):
         engine, requests = state
@@ -140,6 +143,7 @@ def test_other_calls_and_recovery_itself(expected):
         assert_as_new(engine, expected)
 
 
+@pytest.mark.slow
 def test_weights_and_their_version_change_together(expected):
     new = tiny_model(seed=1)
     outputs = {None: expected, "v2": make_engine(new).generate(PROMPTS, SAMPLING)}

@@ -122,6 +122,7 @@ def test_drafts_that_are_accepted_and_rejected(model, reference, monkeypatch):
     assert 30 < engine.stats.accepted_tokens < engine.stats.drafted_tokens
 
 
+@pytest.mark.slow
 def test_retracted_requests_resume(model, reference):
     engine = make_engine(model, **APART | {"max_total_tokens": 64})
     assert_matches(reference, run_audited(engine, make_prompts([21, 23]), GREEDY))
@@ -135,6 +136,7 @@ def with_tiers(model, **options):
     return Engine(model, plain.cache, manager, tiers=tiers)
 
 
+@pytest.mark.slow
 def test_from_the_host_tier(model, reference):
     prompts, engine = make_prompts([41] * 3), with_tiers(model, host_ratio=8)
     with engine.tiers:
@@ -154,6 +156,7 @@ def test_from_another_engines_storage(model, reference, tmp_path):
         assert_matches(reference, requests)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(jax.device_count() < 2, reason="needs 2 devices")
 def test_tensor_parallel_and_unrolled(folder, reference):
     mesh = jax.make_mesh((2,), ("tp",), (AxisType.Auto,))
@@ -168,6 +171,7 @@ def test_more_devices_than_key_heads_are_refused():
         random_model(TEXT, mesh=jax.make_mesh((4,), ("tp",), (AxisType.Auto,)))
 
 
+@pytest.mark.slow
 def test_the_text_model_of_a_checkpoint_with_a_vision_tower(reference, tmp_path):
     vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
     config = transformers.Qwen3_5Config(
@@ -181,6 +185,7 @@ def test_the_text_model_of_a_checkpoint_with_a_vision_tower(reference, tmp_path)
     assert_matches(whole, make_engine(model, **ROOMY).generate(PROMPTS[:1], GREEDY))
 
 
+@pytest.mark.slow
 def test_bfloat16_stays_close(folder, reference):
     engine = make_engine(load_model(folder, dtype="bfloat16"), **ROOMY)
     (request,) = engine.generate(PROMPTS[:1], GREEDY)
@@ -188,6 +193,7 @@ def test_bfloat16_stays_close(folder, reference):
     assert np.abs(request.logprobs - expected).mean() < 0.1
 
 
+@pytest.mark.slow
 def test_the_command_line(tmp_path, capsys):
     (path := tmp_path / "config.json").write_text(json.dumps(TEXT | {"vocab_size": 256}))
     prompts = [f"--prompt=The same long beginning, and then {word}" for word in ("one", "two")]

@@ -83,8 +83,15 @@ def test_prompts_are_tokenized_alike(reference):
     assert ours == reference[0]
 
 
-@pytest.mark.parametrize("reuse", [True, False], ids=["cached", "uncached"])
-@pytest.mark.parametrize(("page_size", "pool"), [(1, 128), (16, 160), (64, 256)])
+@pytest.mark.parametrize(
+    ("page_size", "pool", "reuse"),
+    [
+        pytest.param(1, 128, True, marks=pytest.mark.slow),
+        (16, 160, True),
+        pytest.param(16, 160, False, marks=pytest.mark.slow),
+        pytest.param(64, 256, True, marks=pytest.mark.slow),
+    ],
+)
 def test_greedy_tokens_in_a_pool_that_is_too_small(model, reference, page_size, pool, reuse):
     prompts, answers, _ = reference
     engine = make_engine(
@@ -99,6 +106,7 @@ def test_greedy_tokens_in_a_pool_that_is_too_small(model, reference, page_size, 
     assert (group.evicted > 0, group.pinned) == (reuse, 0)
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_same_answers(reference, capsys):
     arguments = ["--system", SYSTEM, "--prompt", QUESTIONS[0]]
     assert main(["generate", *arguments, "--max-new-tokens", str(NUM_TOKENS), "--json"]) == 0

@@ -116,7 +116,12 @@ def test_requests_of_all_kinds_share_a_batch():
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"overlap": False}, {"num_draft_tokens": 3}, {"max_step_tokens": 1}],
+    [
+        {},
+        {"overlap": False},
+        pytest.param({"num_draft_tokens": 3}, marks=pytest.mark.slow),
+        pytest.param({"max_step_tokens": 1}, marks=pytest.mark.slow),
+    ],
     ids=["overlap", "plain", "drafts", "one token a step"],
 )
 def test_a_prompt_scores_as_it_did_when_it_was_generated(options):

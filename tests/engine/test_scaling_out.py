@@ -29,7 +29,9 @@ def make_mesh(size, axis_type=AxisType.Auto, name="tp"):
     return jax.make_mesh((size,), (name,), (axis_type,))
 
 
-@pytest.mark.parametrize("tp", [2, 4], ids=["split-heads", "replicated-heads"])
+@pytest.mark.parametrize(
+    "tp", [2, pytest.param(4, marks=pytest.mark.slow)], ids=["split-heads", "replicated-heads"]
+)
 def test_tensor_parallel_gives_the_tokens_of_one_device(tp, tmp_path):
     folder, mesh = save_checkpoint(tmp_path), make_mesh(tp)
     model = load_model(folder, dtype="float32", mesh=mesh)

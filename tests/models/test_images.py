@@ -10,7 +10,11 @@ TOLERANCE = 5e-4
 
 
 @pytest.fixture(
-    params=[("gemma3", 6, 3), ("gemma4", 6, 3), ("gemma3", 7, 2)],
+    params=[
+        ("gemma3", 6, 3),
+        pytest.param(("gemma4", 6, 3), marks=pytest.mark.slow),
+        pytest.param(("gemma3", 7, 2), marks=pytest.mark.slow),
+    ],
     ids=lambda param: f"{param[0]}, window {param[1]}, image {param[2] ** 2}",
 )
 def gemma(request):

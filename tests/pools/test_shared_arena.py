@@ -149,6 +149,7 @@ def test_no_step_copies_the_arena(recurrence, kind):
     assert_in_place(step, cache, kvjax.StepInputs.empty(bucket))
 
 
+@pytest.mark.slow
 def test_one_prompts_temporaries_do_not_grow_with_max_running_requests():
     def temporary_bytes(count):
         plan = make_plan(

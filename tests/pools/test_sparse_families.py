@@ -16,6 +16,7 @@ transformers = pytest.importorskip("transformers")
 
 FIRST = np.random.default_rng(0).integers(1, 64, 61).tolist()
 SECOND = FIRST[:36] + FIRST[:25]
+QUICK = ("v3.2", "v4-sparse", "minimax_m3")
 EAGER = {"load_threshold": 1, "prefetch_threshold": 1, "prefetch_policy": "wait_complete"}
 
 
@@ -88,7 +89,12 @@ class Server:
         return seq
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES
+    ],
+)
 def family(request):
     return Family(request.param)
 

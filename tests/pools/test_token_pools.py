@@ -205,6 +205,7 @@ def test_buffer_descriptions_point_at_each_layers_pages_and_survive_a_step():
     assert page == nsa_bytes(ROW[:4], 16).tobytes()
 
 
+@pytest.mark.slow
 def test_the_last_page_of_a_buffer_past_two_billion_elements():
     shape = {"page_size": 16, "layer_num": 2, "kv_lora_rank": 1024, "qk_rope_head_dim": 0}
     pool = MLATokenToKVPool.create(1 << 20, dtype="fp8_e4m3", **shape)

@@ -22,6 +22,7 @@ def test_smollm2_gives_the_same_tokens_through_the_bridge(capsys):
     assert "Paris" in output
 
 
+@pytest.mark.slow
 def test_each_framework_decodes_what_the_other_prefilled(capsys):
     output = run("torch_and_jax.py", capsys)
     assert re.findall(r"decoded (\w+)", output) == ["in_jax", "in_torch"]
