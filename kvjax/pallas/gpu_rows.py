@@ -23,12 +23,6 @@ from kvjax.pallas.gpu_ops import THREADS, Layout, int_type
 BY_THREAD = ops.row_layout(1, 8)
 """Each thread holds one row."""
 
-_COUNT = """{
-    .reg .pred p; .reg .b32 address;
-    setp.ge.s32 p, $1, 0;
-    mad.lo.s32 address, $1, 4, $0;
-    @p red.shared.add.s32 [address], 1;
-}"""
 _STORE = """{
     .reg .pred p; .reg .b64 address;
     setp.ge.s32 p, $1, 0;
@@ -128,18 +122,6 @@ def running_sum(values: Array, layout: Layout = BY_THREAD) -> Array:
         return _matrix(list(sums), values.shape, layout)
 
     return add(values)
-
-
-def count(histogram: Matrix, bins: Array, layout: Layout) -> None:
-    """Add 1 to the int32 at each of these flat indices, atomically. Negative ones are skipped."""
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout))
-    def add(_: Any, buffer: Any, bins: Any) -> None:
-        base = llvm.ptrtoint(int_type(32), mgpu_utils.memref_ptr(buffer))
-        for index in _numbers(bins.registers.flat):
-            ops.ptx(_COUNT, "r,r", base, index)
-
-    add(histogram.buffer, bins)
 
 
 def store_each(ref: ops.Ref, indices: Array, values: Array, layout: Layout) -> None:

@@ -156,5 +156,5 @@ if __name__ == "__main__":
         print(name, type(op).__name__, *reports, flush=True)
     for (name, card), kind in itertools.product(CARDS.items(), ("fp4-decode", "chosen-nsa")):
         reports = [assemble(card, module) for module in lower(card, *sparse_step(kind))]
-        assert len(reports) == (2 if kind == "fp4-decode" else 0 if name == "A100" else 4), reports
+        assert len(reports) == (2 if kind == "fp4-decode" or name == "A100" else 4), reports
         print(name, kind, *reports, flush=True)

@@ -1,4 +1,4 @@
-"""Coded rows, selection and sparse attention on each back end, beside float64.
+"""Coded rows and sparse attention on each back end, beside float64.
 
 Every byte of a pool that no token has is 255, which is NaN in all formats.
 """
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kvjax import MHA, MLA, IndexKeys
+from kvjax import MHA, MLA
 from kvjax.pallas import RaggedBatch
 from kvjax.pallas.ragged import AttentionOptions
 from kvjax.planning.layout import pool_layout
@@ -179,64 +179,3 @@ def test_a_write_stores_the_bytes_of_its_format(runner, case):
     runner.check(
         verify, bound(decoded.write_coded), problem.pages(problem.empty()), slots, kv, None
     )
-
-
-SELECTIONS = [
-    Case("fp8", NSA, "fp8_e4m3", 20),
-    Case("unordered", NSA, "fp8_e4m3", 16, ((1, 4500), (1, 3)), 64, top_k=TopK(600, ordered=False)),
-    Case("bf16-window", IndexKeys(64, 8), "bf16", 4, window=70, top_k=TopK(9)),
-    *on_card(
-        Case("large", NSA, "fp8_e4m3", 64, LARGE, 64, top_k=TopK(2048)),
-        Case("wide", IndexKeys(256, 8), "bf16", 8, LARGE, top_k=TopK(512, ordered=False)),
-    ),
-]
-
-
-@pytest.mark.parametrize(("runner", "case"), params(SELECTIONS))
-def test_selection(runner, case):
-    problem = Problem(case)
-    pages, (keys,) = problem.fill(["index"])
-    q = problem.draw(problem.num_tokens, case.heads, keys[0].shape[1], padding=2)
-    weights = problem.rng.normal(size=q.shape[:2]).astype("f")
-    # The first token's scores all tie, and half of the second's do.
-    weights[0], weights[1, 1:], weights[1, 0] = 0, 0, -1
-
-    def verify(chosen):
-        assert (chosen[len(problem.tokens) :] == -1).all()
-        for token, (seq, position) in enumerate(problem.tokens):
-            scores = weights[token] @ np.maximum(q[token].astype(np.float64) @ keys[seq].T, 0)
-            visible = problem.visible(position)
-            best = visible[np.argsort(-scores[visible], kind="stable")[: case.top_k.count]]
-            own, rest = np.split(chosen[token, 0], [len(best)])
-            assert (rest == -1).all()
-            assert len(np.intersect1d(own, visible)) == len(own)
-            found = scores[own] if case.top_k.ordered else np.sort(scores[own])[::-1]
-            np.testing.assert_allclose(found, scores[best], atol=1e-5 * np.abs(scores).max())
-            assert token > 1 or set(own[scores[own] == 0]) == set(best[scores[best] == 0])
-
-    arguments = (
-        q,
-        pages,
-        problem.batch,
-        weights,
-        case.top_k,
-        AttentionOptions(1.0, window=case.window),
-    )
-    runner.check(verify, bound(decoded.select_tokens), *arguments)
-
-
-@pytest.mark.parametrize(("runner", "case"), params(SELECTIONS[:1]))
-def test_sequences_may_share_a_row_of_the_table(runner, case):
-    problem = Problem(dataclasses.replace(case, seqs=((20, 600), (20, 30))))
-    batch = dataclasses.replace(problem.batch, rows=np.zeros(3, np.int32))
-    pages, (keys,) = problem.fill(["index"])
-    # With 39 tokens, a thread block has the last of one sequence and the first of the next.
-    batch = dataclasses.replace(batch, query_start_loc=np.int32([0, 19, 39, 39]))
-    q, weights = problem.draw(39, 1, 128), np.ones((39, 1), np.float32)
-
-    def verify(chosen):
-        scores = keys[0] @ q[18, 0].astype(np.float64)
-        assert set(chosen[18, 0]) == set(np.argsort(-scores)[: case.top_k.count])
-
-    arguments = q, pages, batch, weights, case.top_k, AttentionOptions(1.0)
-    runner.check(verify, bound(decoded.select_tokens), *arguments)

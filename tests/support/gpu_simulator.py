@@ -24,6 +24,8 @@ from kvjax.pallas import ampere, gpu_ops, gpu_rows, ragged, targets
 from kvjax.pallas.attention.mosaic import schedule
 from kvjax.pallas.attention.sm90 import sync as gpu_sync
 from kvjax.pallas.recurrent import states
+from kvjax.pallas.selection import collective, operands
+from tests.support import gpu_simulator_selection
 from tests.support.gpu_simulator_ampere import Instructions, product
 
 _BODIES = [
@@ -31,7 +33,7 @@ _BODIES = [
     "cache_indices.gpu",
     "kv_write.gpu",
     *(f"attention.mosaic.{name}" for name in ("softmax", "schedule", "merge", "codes", "fp4")),
-    *(f"selection.{name}" for name in ("scores", "best")),
+    *(f"selection.{name}" for name in ("scores", "products", "best")),
     *(f"attention.{name}" for name in ("sm80.kernel", "sm90.kernel", "sm90.consumer")),
     *(f"recurrent.{name}" for name in ("gpu_states", "conv.gpu")),
     *(f"recurrent.linear.gpu.{name}" for name in ("single", "prepare", "scan")),
@@ -128,9 +130,9 @@ class _Block:
     """One thread block's barriers."""
 
     def __init__(self, warpgroups):
-        self._changed, self._error, self._warpgroups = threading.Condition(), None, warpgroups
+        self._changed, self._error, self.warpgroups = threading.Condition(), None, warpgroups
         self._expected, self._arrived = {}, collections.Counter()
-        self.instructions = Instructions()
+        self.instructions, self.atomic = Instructions(), threading.Lock()
 
     def fail(self, error):
         with self._changed:
@@ -158,7 +160,7 @@ class _Block:
         assert passed, f"Deadlock at barrier {index}."
 
     def meet(self, name):
-        self.init(name, gpu_ops.WARPS * self._warpgroups)
+        self.init(name, gpu_ops.WARPS * self.warpgroups)
         self.wait(name, self.arrive(name) % 2)
 
     def _phase(self, index):
@@ -308,6 +310,8 @@ _SYNC = {
 
 
 def _instruction(name, *args, **options):
+    if name == "sync" and _local.block.warpgroups > 1:
+        _local.block.meet("block")
     return getattr(_local.block.instructions, name)(*args, **options)
 
 
@@ -324,6 +328,11 @@ def _numpy_primitives():
         for module in (ampere, gpu_rows):
             used = {key: value for key, value in _INSTRUCTIONS.items() if hasattr(module, key)}
             stack.enter_context(mock.patch.multiple(module, **used))
+        threads = gpu_simulator_selection.collective(_local)
+        stack.enter_context(mock.patch.multiple(collective, **threads))
+        stack.enter_context(
+            mock.patch.object(operands, "from_words", gpu_simulator_selection.from_words)
+        )
         stack.enter_context(mock.patch.multiple(states, jnp=_JNP, lax=_LAX))
         stack.enter_context(mock.patch.multiple(ragged, jnp=_JNP, jax=SimpleNamespace(lax=_LAX)))
         for name in _BODIES:

@@ -81,7 +81,8 @@ class Instructions:
         self._written.add(_name(matrix))
         stage = matrix.buffer.array[matrix.stage]
         values = values if values.ndim == 2 else values.reshape(-1, stage.shape[1])
-        stage = stage.T if transposed else stage
+        # Rows past a stage's end go to the next.
+        stage = stage.T if transposed else matrix[0].array[matrix[1] :].reshape(-1, stage.shape[1])
         stage[corner[0] :, corner[1] :][: len(values), : values.shape[1]] = values
 
     def regroup(self, matrices, order, layout):
@@ -90,13 +91,8 @@ class Instructions:
     def running_sum(self, values, layout=None):
         return values.cumsum(axis=1)
 
-    def count(self, histogram, bins, layout):
-        assert _name(histogram) not in self._read, "The stage is in use."
-        self._written.add(_name(histogram))
-        np.add.at(histogram.buffer.array.reshape(-1), bins[bins >= 0], 1)
-
     def store_each(self, ref, indices, values, layout):
-        ref.array.reshape(-1)[indices[indices >= 0]] = values[indices >= 0]
+        ref.array.reshape(-1).view(np.int32)[indices[indices >= 0]] = values[indices >= 0]
 
     def decode_fp4(self, words, exponents, layout, decoded):
         codes = (words[..., None] >> np.arange(0, 32, 4)).reshape(len(words), 4, 16)

@@ -1,48 +1,108 @@
-"""The exact top k of each row of scores, without sorting them.
+"""The exact top k of each row of scores, without sorting the row.
 
-A thread block takes one row. It finds the k-th best score's bits eleven at a time, each time by
-counting the candidates in a histogram. Then it writes out the keys that are better, and of those
-that tie the first, in the order in which they lie.
+A thread block takes one row. It narrows down the k-th best score twelve bits at a time, by counting
+the candidates in a histogram, until all that are left are wanted or tie. Then it gathers the keys
+that are better, and after them the first of those that are left, each in the order in which they
+lie. So the result does not depend on the number of threads. Only the chosen keys are ever sorted.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from kvjax.pallas import ampere, gpu_rows
+from kvjax.pallas import ampere, gpu_rows, targets
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.ampere import Matrix
-from kvjax.pallas.gpu_ops import THREADS, Ref
+from kvjax.pallas.gpu_ops import THREADS, WARPS, Ref
+from kvjax.pallas.padding import pad_axis, round_up
+from kvjax.pallas.selection import collective
+from kvjax.pallas.selection.collective import LAYOUT
 
-_LAYOUT = ops.row_layout(1, 4)
-_RUN = 32
-"""Scores that a thread loads at once: one line of the cache. A row's length is a multiple of it."""
-_DIGITS = ((21, 11), (10, 11), (0, 10))
-"""(shift, bits), from the most significant."""
-_BINS = 2048
-_SIGN = -(2**31)
+_RUN = 8
+"""Adjacent scores that a thread loads at once."""
+_DIGIT_BITS = 12
+_MOST_WARPGROUPS = 8
+_BEST, _WORST = -(2**31), 2**31 - 1
+"""Ranks are the scores' bits, changed so that better scores are lesser integers."""
 
 
-def best_keys(scores: Array, firsts: Array, ends: Array, count: int, *, interpret: bool) -> Array:
-    """`[T, count]`: the best columns from `firsts [T]` up to `ends [T]`, ascending, then -1."""
-    shapes = [(1, THREADS, _BINS // THREADS), (1, THREADS // _RUN, _RUN)]
+class _Scratch(NamedTuple):
+    histogram: Ref
+    chosen: Ref
+    """Pairs of a key and its rank, which as 64-bit numbers order the keys."""
+    exchange: Ref
+    spare: Ref
+
+
+class _Limit(NamedTuple):
+    """The last key to be chosen is the `wanted`-th of the `size` whose ranks have this start."""
+
+    start: Array
+    """Its lowest `shift` bits are 0, and not yet known."""
+    shift: Array
+    wanted: Array
+    size: Array
+
+
+def can_choose(count: int) -> bool:
+    """Whether shared memory has room for that many keys."""
+    return ampere.shared_bytes(_scratch(count, _MOST_WARPGROUPS)) <= targets.card().shared_bytes
+
+
+def best_keys(
+    scores: Array, firsts: Array, ends: Array, count: int, *, ordered: bool, interpret: bool
+) -> Array:
+    """`[rows, count]`: the best columns from `firsts [rows]` up to `ends [rows]`, and then -1."""
+    num_rows, length = scores.shape
+    needed = max(length // (4 * THREADS * _RUN), 1)
+    warpgroups = min(1 << needed.bit_length() - 1, _MOST_WARPGROUPS)
     (keys,) = ops.launch(
-        lambda *refs: _Row(*refs).run(),
-        (scores, firsts, ends),
-        outputs=[jax.ShapeDtypeStruct((len(scores), count), jnp.int32)],
-        scratch=ampere.all_shared([jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]),
+        functools.partial(_kernel, ordered),
+        (pad_axis(scores, 1, round_up(length, _RUN)), firsts, ends),
+        outputs=[jax.ShapeDtypeStruct((num_rows, count), jnp.int32)],
+        scratch=[ampere.all_shared(_scratch(count, warpgroups))],
         name="best_keys",
-        grid={"token": len(scores)},
+        grid={"row": num_rows},
+        warpgroups=warpgroups,
         interpret=interpret,
     )
     return keys
 
 
-def _spread(by_thread: Array, width: int = _RUN) -> Array:
-    return ops.spread(by_thread, width, _LAYOUT)
+def _scratch(count: int, warpgroups: int) -> _Scratch:
+    threads = warpgroups * THREADS
+    shapes = (
+        (warpgroups, THREADS, (1 << _DIGIT_BITS) // threads),
+        (1, round_up(count, 2 * threads) // 2, 4),
+        (3, warpgroups * WARPS),
+        (1,),
+    )
+    return _Scratch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes))
+
+
+def _kernel(
+    ordered: bool, scores: Ref, firsts: Ref, ends: Ref, out: Ref, scratch: _Scratch
+) -> None:
+    number = lax.axis_index("row")
+    row = _Row(scores, scratch, number, firsts[number], ends[number])
+    found = jnp.minimum(row.size, out.shape[1])
+    limit = lax.while_loop(
+        lambda limit: (limit.shift > 0) & (limit.wanted < limit.size),
+        row.narrow,
+        _Limit(jnp.int32(_BEST), jnp.int32(32), found, found + 1),
+    )
+    row.gather(limit, found)
+    if ordered:
+        row.sort(found)
+    row.write(out, found)
+
+
+def _spread(by_thread: Array, width: int) -> Array:
+    return ops.spread(by_thread, width, LAYOUT)
 
 
 def _total(numbers: Array) -> Array:
@@ -50,107 +110,116 @@ def _total(numbers: Array) -> Array:
 
 
 class _Row:
-    """Each thread has a stretch of the keys. A number that all agree on is kept by each."""
-
     def __init__(
-        self, scores: Ref, firsts: Ref, ends: Ref, out: Ref, histogram: Ref, exchange: Ref
+        self, scores: Ref, scratch: _Scratch, row: Array, first: Array, end: Array
     ) -> None:
-        self.scores, self.out, self.token = scores, out, lax.axis_index("token")
-        self.histogram = Matrix(histogram, jnp.int32(0), histogram.shape[2])
-        self.exchange = Matrix(exchange, jnp.int32(0), _RUN)
-        self.first, self.end = firsts[self.token], ends[self.token]
-        self.threads, start = ops.row_numbers(THREADS, _LAYOUT), self.first & -_RUN
-        self.num_runs = lax.div(self.end - start + THREADS * _RUN - 1, jnp.int32(THREADS * _RUN))
-        self.starts = start + self.threads * self.num_runs * _RUN
+        self.scores, self.scratch, self.row, self.first, self.end = scores, scratch, row, first, end
+        warpgroups, _, width = scratch.histogram.shape
+        warpgroup = lax.axis_index("warpgroup") if warpgroups > 1 else jnp.int32(0)
+        self.own_bins = Matrix(scratch.histogram, warpgroup, width)
+        self.threads = warpgroup * THREADS + ops.row_numbers(THREADS, LAYOUT)
+        self.num_threads, self.size = warpgroups * THREADS, jnp.maximum(end - first, 0)
 
-    def run(self) -> None:
-        count, zeros = self.out.shape[1], self.threads * 0
-        found = jnp.minimum(jnp.maximum(self.end - self.first, 0), count)
-        limit, wanted = zeros, zeros + found
-        for shift, bits in _DIGITS:
-            digit, num_better = self._find_digit(limit, wanted, shift, bits)
-            limit, wanted = limit | (digit << shift), wanted - num_better
-        # Ranks are unsigned, and `wanted` is now how many of those at the limit are taken.
-        limit = _spread(limit ^ _SIGN)
-
-        def compare(ranks: Array, is_real: Array) -> tuple[Array, Array]:
-            return is_real & ((ranks ^ _SIGN) < limit), is_real & ((ranks ^ _SIGN) == limit)
-
-        def tally(_: Array, ranks: Array, is_real: Array, totals: Any) -> Any:
-            is_better, is_tied = compare(ranks, is_real)
-            return totals[0] + _total(is_better), totals[1] + _total(is_tied)
-
-        def write(keys: Array, ranks: Array, is_real: Array, before: Any) -> Any:
-            is_better, is_tied = compare(ranks, is_real)
-            better, tied = (
-                _spread(earlier) + gpu_rows.running_sum(mask.astype(jnp.int32), _LAYOUT)
-                for earlier, mask in zip(before, (is_better, is_tied), strict=True)
-            )
-            is_taken = is_better | (is_tied & (tied <= _spread(wanted)))
-            places = better + jnp.minimum(tied, _spread(wanted)) - 1
-            self._write(jnp.where(is_taken, places, -1), keys)
-            return tally(keys, ranks, is_real, before)
-
-        totals = self._visit(tally, (zeros, zeros))
-        self._visit(write, tuple(self._add_up(total)[0] for total in totals))
-
-        def pad(step: Array, _: None) -> None:
-            places = _spread((step * THREADS + self.threads) * 4, 4)
-            places += found + ops.column_numbers((THREADS, 4), _LAYOUT)
-            self._write(jnp.where(places < count, places, -1), places * 0 - 1)
-
-        steps = lax.div(count - found + 4 * THREADS - 1, jnp.int32(4 * THREADS))
-        lax.fori_loop(jnp.int32(0), steps, pad, None)
-
-    def _find_digit(
-        self, known: Array, wanted: Array, shift: int, bits: int
-    ) -> tuple[Array, Array]:
-        """Of ranks that start like `known`: the wanted one's digit, and how many have less."""
-        width, high = self.histogram.width, -(1 << shift + bits) if shift + bits < 32 else 0
-        gpu_rows.put(self.histogram, _spread(self.threads * 0, width), _LAYOUT)
+    def narrow(self, limit: _Limit) -> _Limit:
+        """Find the next digit."""
+        shift, width = jnp.maximum(limit.shift - _DIGIT_BITS, 0), self.own_bins.width
+        gpu_rows.put(self.own_bins, _spread(self.threads * 0, width), LAYOUT)
         ampere.sync()
 
-        def vote(_: Array, ranks: Array, is_real: Array, carry: None) -> None:
-            is_candidate = is_real & ((ranks & high) == _spread(known))
-            digits = (ranks >> shift) & ((1 << bits) - 1)
-            gpu_rows.count(self.histogram, jnp.where(is_candidate, digits, -1), _LAYOUT)
+        def vote(_: Array, ranks: Array, carry: None) -> None:
+            digits = (ranks >> shift) - (limit.start >> shift)
+            collective.count(self.scratch.histogram, digits, self.scratch.spare)
 
         self._visit(vote, None)
         ampere.sync()
-        bins = gpu_rows.get(self.histogram, self.threads, _LAYOUT, width)
-        earlier = _spread(self._add_up(_total(bins))[0], width)
-        is_passed = earlier + gpu_rows.running_sum(bins, _LAYOUT) < _spread(wanted, width)
-        digit = self._add_up(_total(is_passed))[1]
-        return digit, self._add_up(_total(jnp.where(is_passed, bins, 0)))[1]
+        bins = gpu_rows.get(self.own_bins, ops.row_numbers(THREADS, LAYOUT), LAYOUT, width)
+        ((earlier, _),) = collective.add_up(self.scratch.exchange, [_total(bins)])
+        through = _spread(earlier, width) + gpu_rows.running_sum(bins, LAYOUT)
+        is_passed, is_reached = through < limit.wanted, through - bins < limit.wanted
+        parts = is_passed, jnp.where(is_passed, bins, 0), jnp.where(is_reached, bins, 0)
+        sums = collective.add_up(self.scratch.exchange, [_total(part) for part in parts])
+        digit, passed, reached = (total for _, total in sums)
+        return _Limit(
+            limit.start + (digit << shift), shift, limit.wanted - passed, reached - passed
+        )
 
-    def _visit(self, visit: Callable[[Array, Array, Array, Any], Any], carry: Any) -> Any:
-        """Call `visit(keys, ranks, is_real, carry)` for each run. The best score has rank 0."""
+    def gather(self, limit: _Limit, found: Array) -> None:
+        """Fill the first `found` places of `chosen`."""
+        last = limit.start + ((jnp.int32(1) << limit.shift) - 1)
 
-        def load(number: Array, carry: Any) -> Any:
-            starts = self.starts + number * _RUN
-            rows = jnp.where(starts < self.end, self.token, -1)
-            bits = ops.gather(self.scores, rows, _LAYOUT, start=starts, width=_RUN, dtype=jnp.int32)
-            bits = jnp.where(bits != _SIGN, bits, 0)  # Or -0 would lose a tie with 0.
-            keys = _spread(starts) + ops.column_numbers((THREADS, _RUN), _LAYOUT)
-            ranks = jnp.where(bits < 0, bits, bits ^ ~_SIGN)
-            return visit(keys, ranks, (keys >= self.first) & (keys < self.end), carry)
+        def take(keys: Array, ranks: Array, places: tuple[Array, Array]) -> tuple[Array, Array]:
+            is_better, is_candidate = ranks < limit.start, ranks <= last
+            # One sum counts both kinds: the better in its low half, and the others in its high.
+            marks = is_candidate.astype(jnp.int32) << 16
+            marks = jnp.where(is_better, is_better.astype(jnp.int32), marks)
+            ((earlier, total),) = collective.add_up(self.scratch.exchange, [_total(marks)])
+            before = _spread(earlier, _RUN) + gpu_rows.running_sum(marks, LAYOUT) - marks
+            own = jnp.where(is_better, places[0] + (before & 0xFFFF), places[1] + (before >> 16))
+            own = jnp.where(is_candidate, own, -1)
+            collective.put_pairs(self.scratch.chosen, found, own, keys, ranks)
+            return places[0] + (total & 0xFFFF), places[1] + (total >> 16)
 
-        return lax.fori_loop(jnp.int32(0), self.num_runs, load, carry)
-
-    def _add_up(self, by_thread: Array) -> tuple[Array, Array]:
-        """The sum over the threads before each, and over all."""
-        gpu_rows.put(self.exchange, by_thread, _LAYOUT)
+        self._visit(take, (jnp.int32(0), found - limit.wanted))
         ampere.sync()
 
-        def add(row: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            some = gpu_rows.get(self.exchange, self.threads * 0 + row, _LAYOUT, _RUN)
-            is_before = row * _RUN + ops.column_numbers(some.shape, _LAYOUT) < _spread(self.threads)
-            return sums[0] + _total(jnp.where(is_before, some, 0)), sums[1] + _total(some)
+    def sort(self, found: Array) -> None:
+        """A bitonic network whose comparisons all point one way, so that it needs no padding."""
+        chosen = self.scratch.chosen
 
-        sums = lax.fori_loop(jnp.int32(0), jnp.int32(THREADS // _RUN), add, (by_thread * 0,) * 2)
-        ampere.sync()
-        return sums
+        def compare(distance: Array, flip: Array) -> None:
+            for first in range(0, chosen.shape[1], self.num_threads):
+                numbers = first + self.threads
+                lower = numbers + (numbers & (0 - distance))
+                collective.order_pairs(chosen, found, lower, lower ^ flip)
+            ampere.sync()
 
-    def _write(self, places: Array, keys: Array) -> None:
-        indices = jnp.where(places >= 0, self.token * self.out.shape[1] + places, -1)
-        gpu_rows.store_each(self.out, indices, keys, _LAYOUT)
+        def halve(distance: Array) -> Array:
+            compare(distance, distance)
+            return distance >> 1
+
+        def merge(length: Array) -> Array:
+            compare(length, 2 * length - 1)
+            lax.while_loop(lambda distance: distance > 0, halve, length >> 1)
+            return 2 * length
+
+        lax.while_loop(lambda length: length < found, merge, jnp.int32(1))
+
+    def write(self, out: Ref, found: Array) -> None:
+        chosen, count = Matrix(self.scratch.chosen, jnp.int32(0), 4), out.shape[1]
+
+        def write(step: Array, _: None) -> None:
+            rows = step * self.num_threads + self.threads
+            numbers, columns = gpu_rows.get(chosen, rows, LAYOUT, 4), self._columns(4)
+            places = _spread(2 * rows, 4) + (columns >> 1)
+            is_key = ((columns & 1) == 0) & (places < count)
+            keys = jnp.where(places < found, numbers, -1)
+            gpu_rows.store_each(out, jnp.where(is_key, self.row * count + places, -1), keys, LAYOUT)
+
+        steps = jnp.int32(chosen.buffer.shape[1] // self.num_threads)
+        lax.fori_loop(jnp.int32(0), steps, write, None)
+
+    def _visit(self, visit: Callable[[Array, Array, Any], Any], carry: Any) -> Any:
+        """Call `visit(keys, ranks, carry)` for each run, while the next one loads."""
+        first, stride = self.first & -_RUN, self.num_threads * _RUN
+
+        def load(starts: Array) -> Array:
+            rows = jnp.where(starts < self.end, starts * 0 + self.row, -1)
+            return ops.gather(self.scores, rows, LAYOUT, start=starts, width=_RUN)
+
+        def step(number: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
+            starts = first + number * stride + self.threads * _RUN
+            # The addition turns -0 into 0, with which it must tie.
+            bits = lax.bitcast_convert_type(state[0] + 0.0, jnp.int32)
+            ranks, columns = bits ^ (((bits >> 31) ^ -1) | _BEST), self._columns(_RUN)
+            # Counted from the least integer, keys before the first wrap around to the greatest.
+            offsets = _spread((starts - self.first) ^ _BEST, _RUN) + columns
+            is_real = offsets < (self.size ^ _BEST)
+            ranks, following = jnp.where(is_real, ranks, _WORST), load(starts + stride)
+            return following, visit(_spread(starts, _RUN) + columns, ranks, state[1])
+
+        steps = lax.div(self.end - first + stride - 1, jnp.int32(stride))
+        start = load(first + self.threads * _RUN), carry
+        return lax.fori_loop(jnp.int32(0), steps, step, start)[1]
+
+    def _columns(self, width: int) -> Array:
+        return ops.column_numbers((THREADS, width), LAYOUT)
