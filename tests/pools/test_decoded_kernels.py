@@ -160,7 +160,21 @@ def test_attention(runner, case):
         runner.check(verify, bound(decoded.coded_attention), q, pages, problem.batch, options)
 
 
-WRITES = [Case("fp4", MHA(2, 128, 64), "fp4", 0), Case("nsa", NSA, "fp8_e4m3", 0)]
+WRITES = [
+    Case("fp4", MHA(2, 128, 48), "fp4", 0),
+    Case("fp4-latent", MLA(512, 64), "fp4", 0),
+    Case("nsa", NSA, "fp8_e4m3", 0),
+]
+
+
+def add_hard_blocks(rows, rng):
+    """Each fp4 value and midpoint and their float32 neighbours, at all scales, and non-numbers."""
+    blocks = rows.reshape(-1, 16)[: rows.size // 32]
+    steps = np.float32(rng.integers(-24, 25, blocks.shape) / 4)
+    steps[:, 0] = 6
+    steps *= 1 + rng.integers(-1, 2, blocks.shape, np.int8) * np.float32(2.0**-23)
+    blocks[:] = np.ldexp(steps, rng.integers(-45, 126, (len(blocks), 1)))
+    blocks[0], blocks[1], blocks[2:5, 3] = 0, -0.0, (np.inf, -np.inf, np.nan)
 
 
 @pytest.mark.parametrize(("runner", "case"), params(WRITES))
@@ -170,6 +184,9 @@ def test_a_write_stores_the_bytes_of_its_format(runner, case):
     expected, kv = problem.empty(), []
     for name in layout.heads.field_names:
         kv.append(problem.draw(len(slots), *layout.fields[name].shape, padding=2))
+        if case.kv_dtype == "fp4":
+            kv[-1] = kv[-1].astype(np.float32 if name == "v" else jnp.bfloat16)
+            add_hard_blocks(kv[-1], problem.rng)
         expected = _write_and_read(layout, expected, name, slots, kv[-1])[0]
 
     def verify(buffers):

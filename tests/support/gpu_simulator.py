@@ -33,6 +33,7 @@ _BODIES = [
     "cache_indices.gpu",
     "kv_write.gpu",
     *(f"attention.mosaic.{name}" for name in ("softmax", "schedule", "merge", "codes", "fp4")),
+    "kv_write.fp4",
     *(f"selection.{name}" for name in ("scores", "products", "best")),
     *(f"attention.{name}" for name in ("sm80.kernel", "sm90.kernel", "sm90.consumer")),
     *(f"recurrent.{name}" for name in ("gpu_states", "conv.gpu")),

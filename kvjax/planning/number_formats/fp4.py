@@ -19,7 +19,7 @@ BLOCK = 16
 _MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)
 """Halfway between the magnitudes that three bits stand for: 0, 0.5, 1, 1.5, 2, 3, 4 and 6."""
 _SIGN = 8
-_SMALLEST_SCALE = 1e-10
+SMALLEST_SCALE = 1e-10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class FP4(NumberFormat):
 
     def encode(self, xp: ArrayOps, rows: Array) -> Sequence[Array]:
         blocks = split_blocks(xp.cast(rows, "float32"), BLOCK)
-        scale = block_exponents(xp, blocks, 6, _SMALLEST_SCALE)
+        scale = block_exponents(xp, blocks, 6, SMALLEST_SCALE)
         magnitude = divide_by_power(xp, xp.abs(blocks), scale)
         codes = xp.cast(blocks < 0, "uint8") * _SIGN
         for midpoint in _MIDPOINTS:

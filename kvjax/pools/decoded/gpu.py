@@ -5,6 +5,7 @@ selected rows: each list of them passes for a sequence whose pages hold one toke
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ from kvjax.pallas import targets
 from kvjax.pallas.attention import gpu as attention
 from kvjax.pallas.attention.mosaic import codes
 from kvjax.pallas.attention.mosaic.fp4 import Fp4
+from kvjax.pallas.kv_write import fp4
 from kvjax.pallas.kv_write import gpu as kv_write
 from kvjax.pallas.padding import pad_axis
 from kvjax.pallas.pages import KVPages
@@ -39,7 +41,8 @@ def unsupported_write_coded(pages: LayerPages, *arguments: Any) -> str | None:
     own = [buffers[which] for which in _kv_buffers(pages.layout)]
     if pages.layout.is_tpu or any(buffer.sections or buffer.dtype != "uint8" for buffer in own):
         return "the pool's rows are not plain bytes"
-    if any(buffer.page_bytes % (4 * pages.layout.page_size) for buffer in own):
+    is_in_words = all(buffer.page_bytes % (4 * pages.layout.page_size) == 0 for buffer in own)
+    if not is_in_words and not _kernel_encodes(pages.layout):
         return "a token's values and scales must each fill whole 32-bit words"
     return ops.unsupported_types(pages, arguments)
 
@@ -47,17 +50,27 @@ def unsupported_write_coded(pages: LayerPages, *arguments: Any) -> str | None:
 def write_coded(
     pages: LayerPages, slots: Array, kv: tuple[Array, ...], scales: Array | None, *, interpret: bool
 ) -> storage.Buffers:
-    """The format's one encoder runs in XLA, fused with what made `kv`. A kernel moves the bytes."""
+    """A kernel encodes fp4. Other formats' encoders run in XLA, and a kernel moves the bytes."""
     layout, buffers = pages.layout, list(pages.buffers)
-    parts: dict[int, Array] = {}
-    for name, values in zip(layout.heads.field_names, kv, strict=True):
-        encoded = layout.fields[name].encode(JAX_OPS, values, scales)
-        parts |= {layout.buffer_index(name): part for name, part in encoded.items()}
-    pools = [buffers[which].reshape(len(buffers[which]) * layout.page_size, -1) for which in parts]
-    written = kv_write.write_rows(pools, slots, list(parts.values()), interpret=interpret)
-    for which, pool in zip(parts, written, strict=True):
+    fields = [layout.fields[name] for name in layout.heads.field_names]
+    own = [layout.buffer_index(name) for field in fields for name in field.parts]
+    pools = [buffers[which].reshape(len(buffers[which]) * layout.page_size, -1) for which in own]
+    if _kernel_encodes(layout):
+        written = fp4.write_rows(pools, slots, kv, interpret=interpret)
+    else:
+        encoded = [
+            field.encode(JAX_OPS, rows, scales) for field, rows in zip(fields, kv, strict=True)
+        ]
+        parts = [part for each in encoded for part in each.values()]
+        written = kv_write.write_rows(pools, slots, parts, interpret=interpret)
+    for which, pool in zip(own, written, strict=True):
         buffers[which] = pool.reshape(buffers[which].shape)
     return tuple(buffers)
+
+
+def _kernel_encodes(layout: PoolLayout) -> bool:
+    fields = [layout.fields[name] for name in layout.heads.field_names]
+    return all(each.number == FP4() and math.prod(each.shape) % fp4.RUN == 0 for each in fields)
 
 
 def unsupported_coded_attention(
