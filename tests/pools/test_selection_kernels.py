@@ -116,6 +116,7 @@ def test_the_best_keys_are_exact_and_ties_go_to_the_first(ordered):
     scores[2] = rng.choice([-0.0, 0.0, -1.0], length)
     scores[3] = rng.choice([np.inf, -np.inf, 1e-30, -3e38], length, p=[0.01, 0.97, 0.01, 0.01])
     scores[4] = -np.abs(scores[4])
+    scores[0, ::20] = 8 + rng.integers(0, 256, len(scores[0, ::20])) * 2.0**-20  # The last bin.
     ranges = [(0, length), (3, length - 5), (9, length), (0, 5000), (4099, 8000)]
     firsts, ends = np.int32([*ranges, (5, 5 + count), (70, 77), (0, 0)]).T
     with contextlib.nullcontext() if PLATFORM == "gpu" else simulated_gpu():

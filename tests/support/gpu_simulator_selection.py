@@ -28,9 +28,11 @@ def collective(local):
         ampere.sync()
         return results
 
-    def count(histogram, bins, spare):
+    def count(histogram, bins):
         with local.block.atomic:
-            np.add.at(histogram.array.ravel(), bins[(bins >= 0) & (bins < histogram.array.size)], 1)
+            np.add.at(
+                histogram.array.ravel(), bins.view(np.uint32).clip(0, histogram.array.size - 1), 1
+            )
 
     def put_pairs(pairs, end, places, lows, highs):
         is_kept = (places >= 0) & (places < end)

@@ -25,7 +25,7 @@ from kvjax.pallas.selection.collective import LAYOUT
 _RUN = 8
 """Adjacent scores that a thread loads at once."""
 _DIGIT_BITS = 12
-_MOST_WARPGROUPS = 8
+_MOST_WARPGROUPS = 4
 _BEST, _WORST = -(2**31), 2**31 - 1
 """Ranks are the scores' bits, changed so that better scores are lesser integers."""
 
@@ -35,7 +35,6 @@ class _Scratch(NamedTuple):
     chosen: Ref
     """Pairs of a key and its rank, which as 64-bit numbers order the keys."""
     exchange: Ref
-    spare: Ref
 
 
 class _Limit(NamedTuple):
@@ -46,11 +45,16 @@ class _Limit(NamedTuple):
     shift: Array
     wanted: Array
     size: Array
+    """It may be too large, which only costs another pass."""
 
 
 def can_choose(count: int) -> bool:
-    """Whether shared memory has room for that many keys."""
-    return ampere.shared_bytes(_scratch(count, _MOST_WARPGROUPS)) <= targets.card().shared_bytes
+    """Whether shared memory has room for that many keys, and their places fit 15 bits."""
+    needed = ampere.shared_bytes(_scratch(count, _MOST_WARPGROUPS))
+    return (
+        needed <= targets.card().shared_bytes
+        and count + _MOST_WARPGROUPS * THREADS * _RUN < 1 << 15
+    )
 
 
 def best_keys(
@@ -79,7 +83,6 @@ def _scratch(count: int, warpgroups: int) -> _Scratch:
         (warpgroups, THREADS, (1 << _DIGIT_BITS) // threads),
         (1, round_up(count, 2 * threads) // 2, 4),
         (3, warpgroups * WARPS),
-        (1,),
     )
     return _Scratch(*(jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes))
 
@@ -89,7 +92,7 @@ def _kernel(
 ) -> None:
     number = lax.axis_index("row")
     row = _Row(scores, scratch, number, firsts[number], ends[number])
-    found = jnp.minimum(row.size, out.shape[1])
+    found = jnp.minimum(jnp.maximum(row.end - row.first, 0), out.shape[1])
     limit = lax.while_loop(
         lambda limit: (limit.shift > 0) & (limit.wanted < limit.size),
         row.narrow,
@@ -118,7 +121,7 @@ class _Row:
         warpgroup = lax.axis_index("warpgroup") if warpgroups > 1 else jnp.int32(0)
         self.own_bins = Matrix(scratch.histogram, warpgroup, width)
         self.threads = warpgroup * THREADS + ops.row_numbers(THREADS, LAYOUT)
-        self.num_threads, self.size = warpgroups * THREADS, jnp.maximum(end - first, 0)
+        self.num_threads = warpgroups * THREADS
 
     def narrow(self, limit: _Limit) -> _Limit:
         """Find the next digit."""
@@ -128,7 +131,7 @@ class _Row:
 
         def vote(_: Array, ranks: Array, carry: None) -> None:
             digits = (ranks >> shift) - (limit.start >> shift)
-            collective.count(self.scratch.histogram, digits, self.scratch.spare)
+            collective.count(self.scratch.histogram, digits)
 
         self._visit(vote, None)
         ampere.sync()
@@ -147,19 +150,19 @@ class _Row:
         """Fill the first `found` places of `chosen`."""
         last = limit.start + ((jnp.int32(1) << limit.shift) - 1)
 
-        def take(keys: Array, ranks: Array, places: tuple[Array, Array]) -> tuple[Array, Array]:
+        def take(keys: Array, ranks: Array, places: Array) -> Array:
+            """One number has two next places: for better keys in its low half, and for the rest."""
             is_better, is_candidate = ranks < limit.start, ranks <= last
-            # One sum counts both kinds: the better in its low half, and the others in its high.
             marks = is_candidate.astype(jnp.int32) << 16
             marks = jnp.where(is_better, is_better.astype(jnp.int32), marks)
             ((earlier, total),) = collective.add_up(self.scratch.exchange, [_total(marks)])
-            before = _spread(earlier, _RUN) + gpu_rows.running_sum(marks, LAYOUT) - marks
-            own = jnp.where(is_better, places[0] + (before & 0xFFFF), places[1] + (before >> 16))
-            own = jnp.where(is_candidate, own, -1)
+            own = _spread(places + earlier, _RUN) + gpu_rows.running_sum(marks, LAYOUT) - marks
+            own = jnp.where(is_better, own & 0xFFFF, jnp.where(is_candidate, own >> 16, -1))
             collective.put_pairs(self.scratch.chosen, found, own, keys, ranks)
-            return places[0] + (total & 0xFFFF), places[1] + (total >> 16)
+            places += total
+            return (places & 0xFFFF) | (jnp.minimum(places >> 16, found) << 16)
 
-        self._visit(take, (jnp.int32(0), found - limit.wanted))
+        self._visit(take, (found - limit.wanted) << 16)
         ampere.sync()
 
     def sort(self, found: Array) -> None:
@@ -207,15 +210,18 @@ class _Row:
             return ops.gather(self.scores, rows, LAYOUT, start=starts, width=_RUN)
 
         def step(number: Array, state: tuple[Array, Any]) -> tuple[Array, Any]:
-            starts = first + number * stride + self.threads * _RUN
+            start = first + number * stride
+            starts = start + self.threads * _RUN
             # The addition turns -0 into 0, with which it must tie.
             bits = lax.bitcast_convert_type(state[0] + 0.0, jnp.int32)
-            ranks, columns = bits ^ (((bits >> 31) ^ -1) | _BEST), self._columns(_RUN)
-            # Counted from the least integer, keys before the first wrap around to the greatest.
-            offsets = _spread((starts - self.first) ^ _BEST, _RUN) + columns
-            is_real = offsets < (self.size ^ _BEST)
-            ranks, following = jnp.where(is_real, ranks, _WORST), load(starts + stride)
-            return following, visit(_spread(starts, _RUN) + columns, ranks, state[1])
+            following, keys = load(starts + stride), _spread(starts, _RUN) + self._columns(_RUN)
+            ranks = bits ^ (((bits >> 31) ^ -1) | _BEST)
+            own = lax.cond(
+                (start >= self.first) & (start + stride <= self.end),
+                lambda: ranks,
+                lambda: jnp.where((keys >= self.first) & (keys < self.end), ranks, _WORST),
+            )
+            return following, visit(keys, own, state[1])
 
         steps = lax.div(self.end - first + stride - 1, jnp.int32(stride))
         start = load(first + self.threads * _RUN), carry

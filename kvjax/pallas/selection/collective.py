@@ -3,6 +3,7 @@
 Each thread has one row of every array, and buffers are addressed by flat index.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,10 +23,9 @@ _BY_THREAD = LAYOUT.reduce(1)
 
 # A predicated atomic would cost a branch. Unsigned, those of a warp that meet are added as one.
 _COUNT = """{
-    .reg .pred p; .reg .b32 address;
-    setp.lt.u32 p, $1, $2;
-    mad.lo.s32 address, $1, 4, $0;
-    selp.b32 address, address, $3, p;
+    .reg .b32 address;
+    min.u32 address, $2, $1;
+    mad.lo.s32 address, address, 4, $0;
     red.shared.add.u32 [address], 1;
 }"""
 _PUT_PAIR = """{
@@ -111,23 +111,9 @@ def add_up(exchange: Ref, by_thread: Sequence[Array]) -> list[tuple[Array, Array
     return list(zip(results[::2], results[1::2], strict=True))
 
 
-def count(histogram: Ref, bins: Array, spare: Ref) -> None:
-    """Add 1 to each of these bins, atomically. Those out of range are counted in `spare`."""
-
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), LAYOUT, plgpu.RefType()))
-    def add(_: Any, buffer: Any, bins: Any, spare: Any) -> None:
-        size = mgpu.c(int(np.prod(histogram.shape)), int_type(32))
-        for index in _numbers(bins):
-            ops.ptx(
-                _COUNT,
-                "r,r,n,r",
-                _address(buffer),
-                index,
-                size,
-                _address(spare),
-            )
-
-    add(histogram, bins, spare)
+def count(histogram: Ref, bins: Array) -> None:
+    """Add 1 to each of these bins, atomically. The last bin also counts those out of range."""
+    _for_each(_COUNT, histogram, jnp.int32(math.prod(histogram.shape) - 1), bins)
 
 
 def put_pairs(pairs: Ref, end: Array, places: Array, lows: Array, highs: Array) -> None:

@@ -28,10 +28,11 @@ _MAX_SCALED_DIM = 128
 _MOST_TOKENS = 32
 _WORD = 16
 """Bytes. The pool is addressed in these, since a page of fp8 keys is no whole number of keys."""
-_QUERY_BYTES = 72 * 1024
-"""Of a tile, so that a multiprocessor has room for three."""
-_BLOCKS_PER_MULTIPROCESSOR = 16
-_BLOCK = 64
+_SPARE_BYTES = 4096
+"""Of shared memory, for a thread block's padding and what the driver takes."""
+_BLOCKS_PER_MULTIPROCESSOR = 8
+_BLOCK = 128
+"""Keys in one product, if they are no wider than that. Registers hold half as many wider ones."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +112,7 @@ def can_score(keys: Keys, num_heads: int, num_pages: int) -> bool:
         keys.dim <= (_MAX_SCALED_DIM if keys.is_fp8 else _MAX_DIM)
         and keys.key_bytes % _WORD == keys.page_bytes % _WORD == 0
         and num_pages * keys.page_bytes < _WORD << 31
-        and _configure(keys, num_heads).token_bytes <= targets.card().shared_bytes - 4096
+        and _configure(keys, num_heads).token_bytes <= targets.card().shared_bytes - _SPARE_BYTES
     )
 
 
@@ -131,7 +132,8 @@ def index_scores(
     """
     (num_tokens, num_heads, _), config = q.shape, _configure(keys, q.shape[1])
     num_blocks = -(-places.table.shape[1] * keys.page_size // config.block)
-    fitting = max(_QUERY_BYTES // config.token_bytes, 1)
+    # A multiprocessor holds two thread blocks, so that one multiplies while the other sums.
+    fitting = max((targets.card().shared_bytes // 2 - _SPARE_BYTES) // config.token_bytes, 1)
     size = min(fitting, max_query_len, num_tokens, _MOST_TOKENS)
     num_tiles = -(-num_tokens // size)
     splits = _BLOCKS_PER_MULTIPROCESSOR * targets.card().multiprocessors // num_tiles
