@@ -1,7 +1,9 @@
 """Calls into NVIDIA's driver, for what JAX does not offer."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 
@@ -19,9 +21,15 @@ class Context:
         _call("cuDevicePrimaryCtxRetain", ctypes.byref(self._handle), device)
 
     def call(self, name: str, *arguments: Any) -> None:
+        with self.entered() as call:
+            call(name, *arguments)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[Callable[..., None]]:
+        """Gives a cheaper `call`, for several in a row."""
         _call("cuCtxPushCurrent_v2", self._handle)
         try:
-            _call(name, *arguments)
+            yield _call
         finally:
             _call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
 

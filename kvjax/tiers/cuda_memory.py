@@ -1,6 +1,8 @@
-"""Page-locked host memory that an NVIDIA GPU addresses as it does its own."""
+"""Page-locked host memory that an NVIDIA GPU addresses as it does its own, and copies of it."""
 
 import ctypes
+import functools
+import itertools
 import math
 import sys
 from types import SimpleNamespace
@@ -13,6 +15,12 @@ import numpy as np
 from kvjax.pools.cuda_driver import Context
 
 _PORTABLE_AND_MAPPED = 3
+_BURST_BYTES = 32 << 20
+"""A copy engine finishes what it was given first, so a step's upload and tokens wait this long."""
+_OWN_STREAM = ctypes.c_void_p(2)
+"""`CU_STREAM_PER_THREAD`."""
+_COPY_ATTRIBUTES = (ctypes.c_int * 6)(1, 0, 0, 0, 0, 1)
+"""`CUmemcpyAttributes`: read in the stream's order, no hints of place, overlap with compute."""
 
 
 def map_memory(
@@ -34,10 +42,48 @@ def map_memory(
     return jax.device_put(array, device), np.asarray(memory)
 
 
+@functools.cache
+def can_copy() -> bool:
+    """Whether the driver takes a list of copies in one call, as it does from CUDA 12.8 on."""
+    return hasattr(ctypes.CDLL("libcuda.so.1"), "cuMemcpyBatchAsync")
+
+
+def copy(device: jax.Device, targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray) -> None:
+    """Copy between addresses on the card's copy engines, beside JAX's work, and wait for that."""
+    lists, bounds = _cut(targets, sources, sizes)
+    addresses = [each.ctypes.data for each in lists]
+    first, failed = ctypes.byref(ctypes.c_size_t(0)), ctypes.byref(ctypes.c_size_t())
+    rest = _COPY_ATTRIBUTES, first, ctypes.c_size_t(1), failed
+    with _context(device.local_hardware_id).entered() as call:
+        for start, end in itertools.pairwise(bounds):
+            own = (ctypes.c_void_p(address + 8 * start) for address in addresses)
+            try:
+                call("cuMemcpyBatchAsync", *own, ctypes.c_size_t(end - start), *rest, _OWN_STREAM)
+            finally:
+                call("cuStreamSynchronize", _OWN_STREAM)
+
+
+def _cut(
+    targets: np.ndarray, sources: np.ndarray, sizes: np.ndarray
+) -> tuple[list[np.ndarray], list[int]]:
+    """The same lists, cut at every `_BURST_BYTES` of the total, and the bounds of those bursts."""
+    starts, total = np.cumsum(sizes) - sizes, int(sizes.sum())
+    bursts = np.arange(0, total, _BURST_BYTES)
+    cuts = np.union1d(starts, bursts)
+    whole = starts.searchsorted(cuts, "right") - 1
+    offsets = cuts - starts[whole]
+    lists = targets[whole] + offsets, sources[whole] + offsets, np.diff(cuts, append=total)
+    bounds = [*cuts.searchsorted(bursts).tolist(), len(cuts)]
+    return [each.astype(np.uint64) for each in lists], bounds
+
+
+_context = functools.cache(Context)
+
+
 class _Allocation:
     def __init__(self, ordinal: int, shape: tuple[int, ...], dtype: np.dtype) -> None:
         self._pointer = ctypes.c_void_p()
-        self._context = Context(ordinal)
+        self._context = _context(ordinal)
         size = ctypes.c_size_t(math.prod(shape) * dtype.itemsize)
         self._context.call(
             "cuMemHostAlloc", ctypes.byref(self._pointer), size, _PORTABLE_AND_MAPPED

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -169,9 +169,13 @@ class CachePages:
         return dataclasses.replace(cache, pools=tuple(pools))
 
     def scales(self, cache: KVCache) -> Sequence[np.ndarray]:
-        scales = (pool.scales for pool in cache.pools if pool.scales is not None)
-        # A view of the array itself would make its next donation a copy.
-        return [np.asarray(jnp.copy(array.addressable_data(0))) for array in scales]
+        return list(map(np.asarray, _copies_of_scales(cache)))
+
+    def snapshot(self, cache: KVCache) -> Callable[[], tuple[Record, Sequence[np.ndarray]]]:
+        """Without waiting: a way to read the record and scales after the cache has been donated."""
+        device, scales = self._devices[0], _copies_of_scales(cache)
+        record = jnp.copy(_by_device(cache.record)[device])
+        return lambda: (records.read(record, device), list(map(np.asarray, scales)))
 
     def record(self, cache: KVCache, wait: bool) -> Record | None:
         is_ready = wait or cache.record.is_ready()  # type: ignore[attr-defined]
@@ -218,6 +222,12 @@ def reach_device(
 def outside_any_mesh() -> AbstractContextManager[Any]:
     """Copies run on one device each, which JAX refuses under the caller's `jax.set_mesh`."""
     return nullcontext() if jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+
+
+def _copies_of_scales(cache: KVCache) -> list[jax.Array]:
+    # A view of the array itself would make its next donation a copy.
+    scales = (pool.scales for pool in cache.pools if pool.scales is not None)
+    return [jnp.copy(array.addressable_data(0)) for array in scales]
 
 
 def _is_whole(array: jax.Array) -> bool:

@@ -9,7 +9,7 @@ import secrets
 import stat
 import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 from kvjax.errors import InvalidArgumentError, StorageError
@@ -285,6 +285,31 @@ class DirectoryStorage(Storage):
         return has_room
 
 
+@contextlib.contextmanager
+def open_cached(folder: DirectoryStorage, key: str) -> Iterator[Callable[[Sequence[Bytes]], bool]]:
+    """Gives a function that reads the value into buffers, and never waits for a disk.
+
+    It says whether the page cache had the whole value, and that filled the buffers exactly.
+    Otherwise `get` has the answer, or the error. This counts as no use.
+    """
+    descriptor = None
+
+    def read_into(buffers: Sequence[Bytes]) -> bool:
+        if descriptor is not None and hasattr(os, "RWF_NOWAIT"):
+            with contextlib.suppress(OSError):
+                size = os.preadv(descriptor, [*buffers, bytearray(1)], 0, os.RWF_NOWAIT)
+                return size == sum(map(len, buffers))
+        return False
+
+    with contextlib.suppress(OSError):
+        descriptor = _open_plain(folder._path(key), os.O_RDONLY)
+    try:
+        yield read_into
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)
+
+
 def _files(folder: str | Path, name: re.Pattern[str]) -> list[os.DirEntry[str]]:
     entries = os.scandir(folder)
     return [e for e in entries if name.fullmatch(e.name) and e.is_file(follow_symlinks=False)]
@@ -342,5 +367,5 @@ def _time_of_use(key: str) -> int:
 
 def _touch(path: str, used_at: int) -> None:
     with contextlib.suppress(OSError):  # the time only orders eviction
-        if os.lstat(path).st_mtime_ns < used_at:
+        if used_at and os.lstat(path).st_mtime_ns < used_at:
             os.utime(path, ns=(used_at, used_at), follow_symlinks=False)

@@ -13,7 +13,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from kvjax.errors import InvalidArgumentError, StorageError
+from kvjax.errors import InvalidArgumentError, OutOfStepError, StorageError
 from kvjax.manager import CacheManager, Sequence
 from kvjax.manager.admission import whole_pages
 from kvjax.manager.guard import Guarded, exclusive, mending
@@ -34,6 +34,7 @@ from kvjax.tiers.placement.tiering import Policies, Tiering, check_manager
 from kvjax.tiers.placement.transfers import Agree, Copy, PrefetchPolicy, WritePolicy
 from kvjax.tiers.ram import size_host_pool
 from kvjax.tiers.ranks import choose_agreement
+from kvjax.tiers.staging import size_staging
 from kvjax.tiers.storage import Storage
 from kvjax.tiers.storage_calls import StorageCalls
 
@@ -54,6 +55,8 @@ class Tiers(Guarded):
         host_memory: The size of this process's host tier, such as `"64GiB"`.
         host_ratio: The same, as a multiple of its device pools. With neither, the ratio is 2, or
             less if that would take over a quarter of the available RAM.
+        staging_memory: On an NVIDIA card, the most device memory that copies take in order to run
+            beside the steps. By default a quarter of what is free, up to 4 GiB. It may be 0.
         storage: A folder, a Valkey or Redis URL, or a `Storage`. The manager's `weight_version`
             must then name the weights.
         write_policy: When a page is copied to the host, and from there to storage: once it is
@@ -74,7 +77,7 @@ class Tiers(Guarded):
     _manager: CacheManager
     _pool: HostPool
     _in_step: InStep
-    _has_refused_copy: bool
+    _refusal: OutOfStepError | None
     _storage: WithUnmaskedPages
     _calls: StorageCalls | None
     _tiering: Tiering
@@ -89,6 +92,7 @@ class Tiers(Guarded):
         *,
         host_memory: int | str | None = None,
         host_ratio: float | None = None,
+        staging_memory: int | str | None = None,
         storage: str | os.PathLike[str] | Storage | None = None,
         write_policy: WritePolicy = "write_through",
         prefetch_policy: PrefetchPolicy = "timeout",
@@ -106,6 +110,7 @@ class Tiers(Guarded):
             raise InvalidArgumentError("storage_timeout must be a positive number of seconds.")
         plan, agree = manager.plan, choose_agreement(manager.plan, cache, device, agree)
         formats = page_formats(plan, device)
+        staging_bytes = size_staging(staging_memory, formats)
         super().__init__(books_of(manager).guard)
         self._manager, self._is_closed = manager, False
         self._owns_storage = not isinstance(storage, Storage)
@@ -114,15 +119,22 @@ class Tiers(Guarded):
             if storage is not None:
                 check_storable(formats)
                 self._storage = WithUnmaskedPages(open_storage(storage))
-            self._pool = pool = HostPool(device, formats, num_pages)
+            self._pool = pool = HostPool(plan, device, formats, num_pages, staging_bytes, agree)
 
         self._calls = None
-        self._in_step, self._has_refused_copy = InStep(device, manager.step_log), False
+        check_later = pool.staging.check_later if pool.staging else None
+        self._in_step, self._refusal = InStep(device, manager.step_log, check_later), None
         if storage is not None:
             self._calls = StorageCalls(plan, self._storage, pool, self._bind, storage_timeout)
         self._agree = agree
         self._tiering = Tiering(
-            manager, num_pages, policies, copier=self._copy, store=self._calls, agree=agree
+            manager,
+            num_pages,
+            policies,
+            copier=self._copy,
+            store=self._calls,
+            stage=pool,
+            agree=agree,
         )
 
     @exclusive
@@ -134,14 +146,15 @@ class Tiers(Guarded):
         unless they never will be.
 
         Args:
-            wait: Return only when no sequence `is_loading`. Otherwise this waits only for the
-                steps in flight, and only if it has pages to save.
+            wait: Return only when no sequence `is_loading`. Otherwise, if there are pages to save,
+                this waits for the steps in flight; on an NVIDIA card it seldom waits.
 
         Raises:
-            OutOfStepError: The cache has not run the steps that the manager has committed.
+            OutOfStepError: The cache has not run the steps that the manager has committed. If
+                this call does not wait for them, a later one raises, and their pages are not used.
         """
         with self._lending(cache):
-            self._tiering.sync()
+            self._tiering.sync(is_waiting=wait)
             while wait and self._tiering.any_loading():
                 self._sync_later()
             return self._pool.cache
@@ -156,9 +169,11 @@ class Tiers(Guarded):
         with self._lending(cache):
             if self._tiering.policies.write_policy == "write_back":
                 self._tiering.offloader.mark_all()
-            self._tiering.sync()
+            self._tiering.sync(is_waiting=True)
             while self._tiering.any_unwritten():
                 self._sync_later()
+            self._pool.finish()
+            self._in_step.check(self._pool.cache, wait=False)
             return self._pool.cache
 
     @exclusive
@@ -203,6 +218,7 @@ class Tiers(Guarded):
     def warm_up(self, cache: Cache) -> Cache:
         """Compile every copy now, rather than at its first use. `cache` is donated."""
         with self._lending(cache):
+            self._in_step.warm_up(cache)
             self._pool.warm_up(with_storage=self._calls is not None)
             return self._pool.cache
 
@@ -287,21 +303,23 @@ class Tiers(Guarded):
     def _sync_later(self) -> None:
         assert self._calls is not None
         self._calls.wait(_POLL_SECONDS)
-        self._tiering.sync()
+        self._tiering.sync(is_waiting=True)
 
     @contextlib.contextmanager
     def _lending(self, cache: Any) -> Iterator[None]:
         if self._is_closed:
             raise InvalidArgumentError("These tiers are closed. Make new ones.")
         self._pool.device.check(cache)
-        self._pool.cache, self._has_refused_copy = cache, False
+        self._pool.cache, self._refusal = cache, None
+        if self._pool.staging is not None:
+            self._pool.staging.note_steps()
         try:
             with outside_any_mesh():
                 self._in_step.check(cache, wait=False)
                 self._check_scales(cache)
                 yield
-                if self._has_refused_copy:
-                    self._in_step.check(self._pool.cache)
+                if self._refusal is not None:
+                    raise self._refusal
         finally:
             self._pool.cache = None
 
@@ -318,12 +336,14 @@ class Tiers(Guarded):
 
     def _copy(self, offloads: ListOf[Copy], loads: ListOf[Copy]) -> bool:
         """The tiers are in the middle of a decision, so a fault fails the copy and raises later."""
-        if offloads and not self._in_step.holds(self._pool.cache):
-            self._has_refused_copy = True
+        try:
+            check = self._in_step.check_for_save(self._pool.cache) if offloads else None
+        except OutOfStepError as error:
+            self._refusal = error
             return False
         if loads:
             self._pool.cache = self._in_step.note_load(self._pool.cache)
-        return self._pool.copy(offloads, loads)
+        return self._pool.copy(offloads, loads, check)
 
 
 def _warn(message: str) -> None:

@@ -14,6 +14,7 @@ import numpy as np
 
 from kvjax.errors import StorageError
 from kvjax.pallas.rows import Rows
+from kvjax.tiers import cuda_memory
 from kvjax.tiers.cuda_memory import map_memory
 from kvjax.tiers.device_pages import gather_pages, scatter_pages
 from kvjax.tiers.host_pages import (
@@ -76,13 +77,39 @@ class MappedPages(HostPages):
         return self._run(_get, self._pieces, self._pools, pages, pages)
 
     def access(self, pages: np.ndarray, *, to_fill: bool) -> Access:
+        self.check_in_place()
+        return InPlace(self._views, pages, self._turns[-1][1])
+
+    def empty(self, size: int) -> Sequence[Block]:
+        """New blocks for `transfer` to fill."""
+        return _empty(self._pieces, size, self._ring)
+
+    def transfer(self, pages: np.ndarray, blocks: Sequence[Block], *, to_host: bool) -> None:
+        """On any thread: copy between `pages` and the blocks' first rows, and wait for that.
+
+        It waits for the blocks, and so for the copies that were dispatched before them.
+        """
+        rows = np.flatnonzero(np.diff(pages, prepend=-2) != 1)  # Where each run of pages starts.
+        counts, firsts = np.diff(rows, append=len(pages)), pages[rows].astype(np.int64)
+        on_host, in_block, sizes = [], [], []
+        for view, block, piece in zip(self._views, blocks, self._pieces, strict=True):
+            assert isinstance(block, jax.Array)
+            address = block.block_until_ready().unsafe_buffer_pointer()
+            on_host.append(view.ctypes.data + firsts * piece.num_bytes)
+            in_block.append(address + rows * piece.num_bytes)
+            sizes.append(counts * piece.num_bytes)
+        if len(pages):
+            ends = (on_host, in_block) if to_host else (in_block, on_host)
+            cuda_memory.copy(self._device, *map(np.concatenate, (*ends, sizes)))
+
+    def check_in_place(self) -> None:
+        """Raise unless XLA's copies and those that go by address use the same memory."""
         for pool, view in zip(self._pools, self._views, strict=True):
             if pool.unsafe_buffer_pointer() != view.ctypes.data:
                 raise StorageError(
                     "JAX has moved the host tier instead of updating it in place, as it does "
-                    "under jax.disable_jit. Make new Tiers to use storage again."
+                    "under jax.disable_jit. Make new Tiers."
                 )
-        return InPlace(self._views, pages, self._turns[-1][1])
 
     def _run(
         self, copy: Callable[..., Any], to: Any, source: Any, pages: np.ndarray, host: np.ndarray
@@ -104,6 +131,11 @@ def free_unused_pages() -> None:
             for _, turn in turns:
                 with contextlib.suppress(RuntimeError):
                     turn.block_until_ready()
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
+def _empty(pieces: tuple[Piece, ...], size: int, beside: jax.Array) -> list[jax.Array]:
+    return [jnp.empty((size, *shape), dtype) for shape, dtype in pieces]
 
 
 def _take_turn(ring: jax.Array, turn: jax.Array, size: int) -> tuple[jax.Array, ...]:

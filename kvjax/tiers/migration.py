@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvjax.errors import StorageError
+from kvjax.tiers.directory import DirectoryStorage
 from kvjax.tiers.keys import NO_MASK, masked, split
 from kvjax.tiers.storage import Bytes, DatedKey, Storage, date_of
 from kvjax.tiers.values import HEADER_BYTES, decode_value, encode_value
@@ -23,6 +24,8 @@ class WithUnmaskedPages(Storage):
         self._storage, self.takes_dates = storage, storage.takes_dates
         self._bound, self._needs_record = NO_MASK + NO_MASK, True
         self._not_migrated: bytes | None = None
+        self.folder = storage if type(storage) is DirectoryStorage else None
+        """The store, if its values are plain files. A subclass may keep them otherwise."""
 
     def follow(self, bound: bytes, needs_record: bool) -> None:
         """Keys are made with `bound` from here on."""

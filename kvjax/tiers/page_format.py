@@ -52,9 +52,9 @@ class PageFormat:
         if 2 * largest <= plan.arenas[arena].num_pages:
             self.direct_sizes.append(_DIRECT_FACTOR * largest)
 
-    def batches(self, count: int, is_direct: bool = False) -> Iterator[tuple[slice, int]]:
+    def batches(self, count: int, sizes: Sequence[int] = ()) -> Iterator[tuple[slice, int]]:
         """Cut `count` pages into spans, each with the fixed size that it is padded to."""
-        start, sizes = 0, self.direct_sizes if is_direct else self.batch_sizes
+        start, sizes = 0, sizes or self.batch_sizes
         while start < count:
             fitting = [size for size in sizes if size <= 2 * (count - start)]
             size = fitting[-1] if fitting else sizes[0]

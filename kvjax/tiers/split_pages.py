@@ -2,7 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future
 from typing import TypeVar
 
 import jax
@@ -47,16 +48,35 @@ class SplitPages(HostPages):
     def get(self, pages: np.ndarray) -> Sequence[Block]:
         return _join(self._places, [share.get(pages) for share, _ in self._shares])
 
-    def access(self, pages: np.ndarray, *, to_fill: bool) -> Access:
+    def empty(self, size: int) -> Sequence[Block]:
+        return _join(self._places, [share.empty(size) for share, _ in self.mapped])
+
+    def transfer(self, pages: np.ndarray, blocks: Sequence[Block], *, to_host: bool) -> None:
+        """See `MappedPages`, which every share must be."""
+        for share, own in self.mapped:
+            share.transfer(pages, [blocks[i] for i in own], to_host=to_host)
+
+    def check_in_place(self) -> None:
+        for share, _ in self.mapped:
+            share.check_in_place()
+
+    def access(
+        self, pages: np.ndarray, *, to_fill: bool, after: Collection[Future[None]] = ()
+    ) -> Access:
+        """Its `wait` also waits for `after`, and fails with them."""
         shares = [share.access(pages, to_fill=to_fill) for share, _ in self._shares]
-        return _SplitAccess(shares, self._places)
+        return _SplitAccess(shares, self._places, after)
 
 
 class _SplitAccess(Access):
-    def __init__(self, shares: list[Access], places: list[int]) -> None:
-        self._shares, self._places = shares, places
+    def __init__(
+        self, shares: list[Access], places: list[int], after: Collection[Future[None]]
+    ) -> None:
+        self._shares, self._places, self._after = shares, places, after
 
     def wait(self) -> None:
+        for future in self._after:
+            future.result()
         for share in self._shares:
             share.wait()
 

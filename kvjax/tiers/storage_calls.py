@@ -19,14 +19,16 @@ import numpy as np
 
 from kvjax.errors import StorageError
 from kvjax.planning.plans import Plan
+from kvjax.tiers.directory import open_cached
 from kvjax.tiers.host_pool import HostPool
 from kvjax.tiers.keys import page_key
 from kvjax.tiers.loans import Loan
+from kvjax.tiers.migration import WithUnmaskedPages
 from kvjax.tiers.page_format import PageFormat, padded
 from kvjax.tiers.placement.remote import MAX_READS, MAX_WRITES
 from kvjax.tiers.placement.transfers import Outcome, Run
-from kvjax.tiers.storage import Bytes, DatedKey, Storage, now_in_microseconds
-from kvjax.tiers.values import decode_value, encode_value
+from kvjax.tiers.storage import Bytes, DatedKey, now_in_microseconds
+from kvjax.tiers.values import HEADER_BYTES, decode_value, encode_value, is_intact
 from kvjax.tiers.workers import Workers, run_job
 
 logger = logging.getLogger("kvjax.tiers")
@@ -49,7 +51,7 @@ class StorageCalls:
     def __init__(
         self,
         plan: Plan,
-        storage: Storage,
+        storage: WithUnmaskedPages,
         pool: HostPool,
         bind: Callable[[], bytes],
         timeout: float,
@@ -161,7 +163,7 @@ class StorageCalls:
 
     def _lend(self, group: int, host_pages: np.ndarray, to_fill: bool) -> Loan:
         pages = padded(host_pages, self._format(group).batch_size(len(host_pages)))
-        loan = Loan(self.pool.arenas[self.plan.groups[group].arena].access(pages, to_fill=to_fill))
+        loan = Loan(self.pool.access(self.plan.groups[group].arena, pages, to_fill=to_fill))
         self._loans.add(loan)
         return loan
 
@@ -234,15 +236,25 @@ class StorageCalls:
             self._unreadable.clear()
         self._unreadable.update(keys)
 
+    def _read_in_place(self, loan: Loan, row: int, key: str) -> bool:
+        """Take an intact value from the page cache without a copy in between, if it is there."""
+        if (folder := self.storage.folder) is None:
+            return False
+        header = bytearray(HEADER_BYTES)
+        with open_cached(folder, key) as read_into, loan.page(row) as page:
+            parts = [array.reshape(-1).view(np.uint8).data for array in page]
+            return read_into([header, *parts]) and is_intact(bytes.fromhex(key), header, parts)
+
     def _read(self, page_format: PageFormat, loan: Loan, keys: list[str]) -> Outcome:
         loan.wait()
-        requests = _requests(keys, page_format)
+        arrived = np.array([self._read_in_place(loan, *each) for each in enumerate(keys)], np.bool_)
+        rows, num_errors = np.flatnonzero(~arrived).tolist(), 0
+        requests = _requests([keys[row] for row in rows], page_format)
         values = itertools.chain.from_iterable(map(self._get, requests))
-        arrived, num_errors = np.zeros(len(keys), np.bool_), 0
-        for row, (key, value) in enumerate(zip(keys, values, strict=True)):
+        for row, value in zip(rows, values, strict=True):
             try:
                 if value is not None:
-                    payload = decode_value(bytes.fromhex(key), value, page_format.page_bytes)
+                    payload = decode_value(bytes.fromhex(keys[row]), value, page_format.page_bytes)
                     with loan.page(row) as page:
                         page_format.unpack(payload, page)
                     arrived[row] = True

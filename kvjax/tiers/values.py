@@ -50,7 +50,14 @@ def decode_value(key: bytes, value: Bytes, payload_bytes: int) -> memoryview:
     return payload
 
 
-def _checksum(fields: Bytes, payload: memoryview) -> bytes:
+def is_intact(key: bytes, header: Bytes, parts: Sequence[memoryview]) -> bool:
+    """Whether the header and these bytes, back to back, are what `encode_value` gives for `key`."""
+    fields = _FIELDS.pack(MAGIC, VERSION, sum(map(len, parts)), key)
+    return header == fields + _checksum(fields, *parts)
+
+
+def _checksum(fields: Bytes, *payload: memoryview) -> bytes:
     state = xxhash.xxh3_128(fields)
-    state.update(payload)
+    for part in payload:
+        state.update(part)
     return state.digest()

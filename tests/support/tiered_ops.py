@@ -154,7 +154,31 @@ class HeldJobs:
         pass
 
 
+def stage_at_random(pool, faults):
+    """Have saves wait, and loads come ahead. The pages of those must not change in the meantime."""
+    seen = []
+
+    def contents(host_pages):
+        shares = (host._shares[0][0] for host in pool.arenas)
+        return [s._pools[0][pages].tobytes() for s, pages in zip(shares, host_pages, strict=True)]
+
+    def has_read():
+        assert contents(seen[-1][0]) == seen[-1][1]
+        return faults.random() < 0.5
+
+    def drop_read():
+        if seen:
+            has_read()
+        seen.clear()
+
+    pool.read_ahead_bytes = 3 * max(each.page_bytes for each in pool.formats)
+    pool.read = lambda host_pages: seen.append((host_pages, contents(host_pages)))
+    pool.room_to_save = lambda: faults.choice([0, 1024, 1 << 20])
+    pool.has_read, pool.drop_read = has_read, drop_read
+
+
 class TieredOps(RandomOps):
+    is_staged = False
     WEIGHTS = (
         *RandomOps.WEIGHTS,
         ("op_sync", 20),
@@ -185,6 +209,8 @@ class TieredOps(RandomOps):
     def attach_tiers(self):
         pages = SimulatedPages(self.plan, self.faults)
         self.tiers = Tiers(self.manager, self.device, device_pages=pages, **self.tier_options)
+        if self.is_staged:
+            stage_at_random(self.tiers._pool, self.faults)
         if self.threads is not None and self.tiers._calls is not None:
             self.threads.install(self.tiers)
         reliable = SimulatedPages(self.plan, Faults())

@@ -51,10 +51,11 @@ def newest_first(folder):
     [
         lambda value: value[:100] + bytes([value[100] ^ 1]) + value[101:],
         lambda value: value[:150],
+        lambda value: value + b"x",
         lambda value: b"",
         lambda value: bytes(len(value)),
     ],
-    ids=["flipped byte", "truncated", "empty", "zeroed by a power cut"],
+    ids=["flipped byte", "truncated", "longer", "empty", "zeroed by a power cut"],
 )
 def test_the_hit_ends_before_a_bad_file_which_is_then_repaired(start, tmp_path, caplog, damage):
     sim = start(tmp_path)
@@ -131,6 +132,8 @@ def test_a_failing_file_operation(start, tmp_path, monkeypatch, caplog, operatio
     descriptors = len(os.listdir("/dev/fd"))
     with monkeypatch.context() as patch:
         patch.setattr(owner, operation, fail)
+        if operation == "fstat":  # A read from the page cache needs none.
+            patch.delattr(os, "RWF_NOWAIT", raising=False)
         sim.serve([*PROMPT[:20], *range(30)])  # reads, writes and evicts
         sim.flush()
     assert sim.tier_stats.storage_errors > 0
@@ -138,6 +141,21 @@ def test_a_failing_file_operation(start, tmp_path, monkeypatch, caplog, operatio
     assert len(os.listdir("/dev/fd")) == descriptors
     sim.restart()
     sim.tier_options["storage"].clear()
+    assert [store(sim), store(sim)] == [(0, 0), (40, 0)]
+
+
+@pytest.mark.parametrize("cached_bytes", [0, 100])
+def test_a_value_that_the_page_cache_lacks_is_read_from_disk(
+    start, tmp_path, monkeypatch, cached_bytes
+):
+    def read_what_is_cached(descriptor, buffers, offset, flags):
+        assert flags == os.RWF_NOWAIT
+        if not cached_bytes:
+            raise BlockingIOError
+        return cached_bytes
+
+    monkeypatch.setattr(os, "preadv", read_what_is_cached)
+    sim = start(tmp_path)
     assert [store(sim), store(sim)] == [(0, 0), (40, 0)]
 
 

@@ -108,7 +108,7 @@ def test_a_second_thread_is_refused_during_a_sync(manager, cache):
 
     with Tiers(manager, cache) as tiers:
         thread = threading.Thread(target=intrude)
-        tiers._tiering.sync = lambda: (thread.start(), thread.join())
+        tiers._tiering.sync = lambda **_: (thread.start(), thread.join())
         tiers.sync(cache)
     assert refusals
 

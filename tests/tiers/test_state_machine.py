@@ -20,13 +20,19 @@ from hypothesis.stateful import (
 from kvjax.prefix.hashes import node_digests
 from kvjax.prefix.policies import POLICY_NAMES
 from kvjax.tiers import storage_calls
-from kvjax.tiers.placement import offload, remote
+from kvjax.tiers.placement import offload, read_ahead, remote
 from kvjax.tiers.placement.host_index import HostIndex
 from tests.support.simulation import MODELS, tiny_plan
 from tests.support.tiered_ops import MemoryStorage, TieredOps
 
 seeds = st.integers(0, 2**32).map(random.Random)
 WRITE_POLICIES = ["write_through", "write_back", "write_through_selective"]
+
+
+@pytest.fixture(autouse=True)
+def small_copies_are_staged(monkeypatch):
+    monkeypatch.setattr(TieredOps, "is_staged", True)
+    monkeypatch.setattr(read_ahead, "MIN_BYTES", 1)
 
 
 def machine_for(model):

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from kvjax.allocators.free_list import Pages
 from kvjax.prefix.eviction import num_available
 from kvjax.prefix.nodes import Node
@@ -32,6 +34,21 @@ class Load:
     @property
     def has_encoder(self) -> bool:
         return any(len(self.needed[group]) for group in self.survey.encoders)
+
+    def sources(self, columns: list[np.ndarray]) -> list[np.ndarray]:
+        """By group, the host pages of these columns."""
+        return [host[own] for host, own in zip(self.survey.host, columns, strict=True)]
+
+    def first_part(self, room: list[int]) -> tuple[int, list[np.ndarray]]:
+        """The end and missing columns of the longest hit that copies `room` pages of each arena.
+
+        If no such hit adds anything, they are those of the whole load.
+        """
+        survey, lacking = self.survey, [device == 0 for device in self.survey.device]
+        end, needed = survey.choose(survey.in_memory(), lacking, room)
+        missing = [own[lacks[own]] for own, lacks in zip(needed, lacking, strict=True)]
+        is_part = 0 < end < self.end and any(map(len, missing))
+        return (end, missing) if is_part else (self.end, self.missing)
 
     def run(self, uses: float, priority: int, attach: Callable[[], None]) -> bool:
         """Copy the missing pages and give them to their nodes. Returns whether that succeeded.
@@ -71,7 +88,7 @@ class Load:
 
     def _copy(self) -> list[Pages] | None:
         """By rule, fresh device pages that hold the missing columns; None if the copy failed."""
-        sources = [host[own] for host, own in zip(self.survey.host, self.missing, strict=True)]
+        sources = self.sources(self.missing)
         for ledger, pages in zip(self.index.ledgers, sources, strict=True):
             ledger.hold(pages)
         fresh, loads = [], []

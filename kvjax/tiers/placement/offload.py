@@ -128,8 +128,13 @@ class Offloader(TreeListener):
 
     # Copying.
 
-    def save_due(self) -> None:
-        """Copy what is due. What has to wait for storage to catch up stays due."""
+    def save_due(self, link_bytes: int | None = None) -> None:
+        """Copy what is due. What has to wait for storage to catch up stays due.
+
+        So do pages beyond `link_bytes`, if a running sequence keeps them from eviction.
+        """
+        if link_bytes is not None:
+            link_bytes = int(self.agree(np.array([link_bytes >> 10], np.int32))[0]) << 10
         remote = self._writer()
         rooms = {
             ledger: min(ledger.num_available, remote.room_to_write(ledger) if remote else 1 << 62)
@@ -140,11 +145,18 @@ class Offloader(TreeListener):
             if num_bytes >= next_dispatch:
                 self._dispatch([])
                 next_dispatch = 4 * num_bytes  # Seldom, as each dispatch ends in a padded batch.
-            is_done = True
+            is_done, is_put_off = True, False
             for group, ledger in enumerate(self.index.ledgers if node.on_device else ()):
+                most = len(self._due[group])
+                if link_bytes is not None and node.locks and group in self.index.full:
+                    most = max(0, -((num_bytes - link_bytes) // max(1, self._page_bytes[group])))
+                if not most:
+                    is_put_off = True
+                    continue
                 offsets, pages = self._only_on_device(node, group)
                 is_due = self._due[group][pages]
-                offsets, pages = offsets[is_due], pages[is_due]
+                is_put_off |= int(np.count_nonzero(is_due)) > most
+                offsets, pages = offsets[is_due][:most], pages[is_due][:most]
                 count = min(len(pages), rooms[ledger])
                 self._save(node, group, offsets[:count], pages[:count])
                 rooms[ledger] -= count
@@ -155,7 +167,8 @@ class Offloader(TreeListener):
                 is_done &= remote is None or count == len(pages)
             if not is_done:
                 break
-            self.unsaved.pop(node, None)
+            if not is_put_off:
+                self.unsaved.pop(node, None)
         self.copy([])
 
     def make_room(self, arena: Arena, count: int) -> None:

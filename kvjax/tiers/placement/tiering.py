@@ -19,9 +19,10 @@ from kvjax.tiers.placement.host_index import HostIndex
 from kvjax.tiers.placement.loading import Load
 from kvjax.tiers.placement.moving import check_named
 from kvjax.tiers.placement.offload import Offloader
+from kvjax.tiers.placement.read_ahead import ReadAhead
 from kvjax.tiers.placement.remote import Fetch, Remote
 from kvjax.tiers.placement.survey import Prefix
-from kvjax.tiers.placement.transfers import Agree, Copier, PrefetchPolicy, Store, WritePolicy
+from kvjax.tiers.placement.transfers import Agree, Copier, PrefetchPolicy, Stage, Store, WritePolicy
 
 logger = logging.getLogger("kvjax.tiers")
 
@@ -71,6 +72,7 @@ class Tiering:
     Args:
         host_pages: The host's capacity for each arena.
         copier: Moves bytes between the device and the host. The default only says it has.
+        stage: Lets large loads come ahead while other sequences run.
     """
 
     def __init__(
@@ -81,12 +83,13 @@ class Tiering:
         *,
         copier: Copier = lambda offloads, loads: True,
         store: Store | None = None,
+        stage: Stage | None = None,
         agree: Agree = lambda values: values,
     ) -> None:
         check_manager(manager, store is not None)
         self.manager, self.books, self.policies = manager, books_of(manager), policies
         self._capacities, self._copier, self._agree = host_pages, copier, agree
-        self._store, self._stats = store, TierStats()
+        self._store, self._stage, self._stats = store, stage or Stage(), TierStats()
         self._requests: dict[SequenceState, _Request] = {}
         self._newest = self.books.rows.num_created
         """Sequences up to this number have been seen before, so they are being resumed."""
@@ -98,6 +101,7 @@ class Tiering:
         policy, threshold = policies.write_policy, max(1, policies.prefetch_threshold)
         self.index = HostIndex(tree, self._capacities, policy == "write_back", self._stats)
         self.offloader = offloader = Offloader(plan, self.index, policy, self._copier, self._agree)
+        self._ahead = ReadAhead(plan, self.index, self._stage, self._agree)
         self.remote: Remote | None = None
         if self._store is not None:
             self.remote = offloader.remote = Remote(
@@ -115,6 +119,8 @@ class Tiering:
         """Drop all that is on its way, and stop following the tree. Storage keeps what it has."""
         listeners = self.books.tree.listeners
         listeners[:] = [each for each in listeners if not isinstance(each, HostIndex | Offloader)]
+        self._stage.drop_read()
+        self._stage.finish()
         if self._store is not None:
             self._store.cancel_all()
             self._store.rebind()
@@ -124,15 +130,21 @@ class Tiering:
 
     # For the loop that runs the steps.
 
-    def sync(self) -> None:
+    def sync(self, is_waiting: bool = False) -> None:
+        """While the caller `is_waiting`, no step runs, so no copy gains by being put off."""
         self.books.guard.is_changing = True
+        self._ahead.poll()
         if self.remote is not None:
             self.remote.poll()
-        self.offloader.save_due()
-        if not self.books.steps.have_withdrawals():
-            for seq, request in list(self._requests.items()):
-                self._advance(seq, request)
+        may_put_off = self.offloader.unsaved and not is_waiting
+        self.offloader.save_due(self._stage.room_to_save() if may_put_off else None)
+        for seq, request in list(self._requests.items()):
+            if not self.books.steps.have_withdrawals():
+                self._advance(seq, request, is_waiting)
+            elif is_waiting:
+                self._ahead.discard(seq)  # It cannot be loaded yet, so waiting would never end.
         self.offloader.evict_ahead(self.books.rows)
+        self._ahead.issue()
         if self.remote is not None:
             self.remote.issue()
         self.books.guard.is_changing = False
@@ -141,6 +153,8 @@ class Tiering:
         request = self._requests.get(seq)
         if request is None or self.policies.prefetch_policy == "best_effort":
             return False
+        if seq in self._ahead:
+            return True
         return request.fetch is not None and not request.fetch.is_over
 
     def any_loading(self) -> bool:
@@ -205,6 +219,7 @@ class Tiering:
         self._newest = self.books.rows.num_created
         if (request := self._requests.pop(seq, None)) is not None:
             self._end_fetch(request)
+            self._ahead.discard(seq)
             if self.remote is not None and seq.publishes:
                 self.remote.reused(self._prefix(seq))
 
@@ -228,16 +243,18 @@ class Tiering:
         )
 
     def audit(self) -> None:
-        self.index.audit(self.remote.holdings() if self.remote is not None else ())
+        for_storage = self.remote.holdings() if self.remote is not None else ()
+        self.index.audit([*for_storage, *self._ahead.holdings()])
 
     # Bringing a prefix back.
 
-    def _advance(self, seq: SequenceState, request: _Request) -> None:
+    def _advance(self, seq: SequenceState, request: _Request, is_waiting: bool) -> None:
         fetch = request.fetch
         if self._has_started(seq):
             self.leaving(seq)
         elif fetch is None or fetch.is_over:
-            self._load(seq, request)
+            if not self._load_in_time(seq, request, is_waiting):
+                return
             start = seq.holdings.anchor.end
             # A hit that is longer than the host tier passes through it, one part after another.
             streams = fetch is not None and fetch.is_partial and start > fetch.start
@@ -251,7 +268,7 @@ class Tiering:
                 self.leaving(seq)
         elif fetch.has_news and not self.is_loading(seq):
             fetch.has_news = False
-            self._load(seq, request)
+            self._load(seq, request, self._plan_load(seq))
 
     def _has_started(self, seq: SequenceState) -> bool:
         shared = seq.holdings.anchor.end * self.books.tree.page_size
@@ -269,13 +286,44 @@ class Tiering:
         key = seq.reusable_key()
         return Prefix(identity.namespace, key, -(-identity.encoder_len // size), identity.spans)
 
-    def _load(self, seq: SequenceState, request: _Request) -> None:
-        """Give the sequence the longest prefix that the host completes and the device can hold."""
-        load, tree = Load(self.offloader, self._prefix(seq)), self.books.tree
-        gain = load.end * tree.page_size - seq.num_cached
+    def _load_in_time(self, seq: SequenceState, request: _Request, is_waiting: bool) -> bool:
+        """Load now, or part by part beside the others' steps. Returns whether that is over."""
+        ahead = self._ahead
+        may_wait = not is_waiting and self.policies.prefetch_policy != "best_effort"
+        if seq in ahead:
+            if (end := ahead.arrived_until(seq)) is None and may_wait:
+                return False
+            ahead.discard(seq)
+            if may_wait:
+                # A part that brings nothing would be asked for again and again.
+                may_wait = self._load(seq, request, self._plan_load(seq, end))
+        load = self._plan_load(seq)
+        if load and may_wait and self._others_run() and ahead.add(seq, load):
+            return False
+        self._load(seq, request, load)
+        return True
+
+    def _others_run(self) -> bool:
+        return any(seq not in self._requests for seq in self.books.rows.running())
+
+    def _plan_load(self, seq: SequenceState, end: int | None = None) -> Load | None:
+        """The longest prefix that the host completes and the device can hold, if it is worth it."""
+        prefix = self._prefix(seq)
+        if end is not None and end < prefix.key.end:
+            prefix = prefix._replace(key=prefix.key.until(end))
+        load = Load(self.offloader, prefix)
         adds_encoder = load.has_encoder and not seq.holdings.has_encoder()
-        if gain < (0 if adds_encoder else max(1, self.policies.load_threshold * load.must_copy)):
-            return
+        least = 0 if adds_encoder else max(1, self.policies.load_threshold * load.must_copy)
+        return load if self._gain(seq, load) >= least else None
+
+    def _gain(self, seq: SequenceState, load: Load) -> int:
+        return load.end * self.books.tree.page_size - seq.num_cached
+
+    def _load(self, seq: SequenceState, request: _Request, load: Load | None) -> bool:
+        """Returns whether the sequence's prefix has grown."""
+        if load is None:
+            return False
+        gain, before = self._gain(seq, load), seq.num_cached
 
         def attach() -> None:
             self.books.counters.count_hit(seq, -request.is_admission)
@@ -283,8 +331,9 @@ class Tiering:
             self.books.counters.count_hit(seq, request.is_admission)
 
         if not load.run(seq.uses, seq.identity.priority, attach):
-            return
+            return False
         if load.must_copy and request.fetch is not None:
             self._stats.storage_hit_tokens += gain
         elif load.must_copy:
             self._stats.host_hit_tokens += gain
+        return seq.num_cached > before

@@ -25,6 +25,36 @@ Copier = Callable[[Sequence[Copy], Sequence[Copy]], bool]
 """Dispatches copies to the host, then copies to the device. Returns whether that succeeded."""
 
 
+class Stage:
+    """Device memory outside the cache, through which pages can come and go while steps run.
+
+    This base has none, so every load runs between steps.
+    """
+
+    read_ahead_bytes = 0
+    """How much can be read at a time. It is the same on every rank."""
+
+    def room_to_save(self) -> int | None:
+        """The bytes that can leave now without delaying a step; None if every save delays one.
+
+        Whether it is None is the same on every rank.
+        """
+        return None
+
+    def read(self, host_pages: Sequence[np.ndarray]) -> None:
+        """Start on each arena's pages, which stay as they are until `drop_read`. Never raises."""
+
+    def has_read(self) -> bool:
+        """Whether that has ended on this rank, well or not."""
+        return True
+
+    def drop_read(self) -> None:
+        """Forget what was read."""
+
+    def finish(self) -> None:
+        """Wait until no copy is under way beside the steps."""
+
+
 class Run(NamedTuple):
     """Consecutive pages of one group of a prefix, from the column `start` on."""
 
