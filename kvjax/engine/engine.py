@@ -55,6 +55,8 @@ class Engine:
         self.stats = EngineStats()
         self._vocab_size = model.config.vocab_size
         self._overlap = overlap and not self.plan.num_draft_tokens
+        # On CPU the steps need the cores, and several processes must compile the same programs.
+        self._compiles_ahead = jax.default_backend() != "cpu" and jax.process_count() == 1
         self._runner = Runner(model, _with_calibration(cache, model))
         self._scheduler = Scheduler(manager, self.stats)
         self._in_flight: tuple[list[Work], list[Span], Choice] | None = None
@@ -140,7 +142,11 @@ class Engine:
         sampled = any(request.sampling.temperature for request in requests)
         spans = find_spans(work)
         targets = next_tokens(spans, step.inputs.bucket.num_tokens) if spans else None
-        choice = self._runner.run(step.inputs, requests if sampled else None, targets)
+        drawing = requests if sampled else None
+        if self._compiles_ahead:
+            expected = self._scheduler.expected_buckets(step.inputs.bucket)
+            self._runner.compile_ahead(step.inputs.bucket, drawing, bool(spans), expected)
+        choice = self._runner.run(step.inputs, drawing, targets)
         for job, num_tokens, _, chooses in work:
             if not job.started:
                 job.request.cached_tokens, job.started = job.seq.num_computed, True

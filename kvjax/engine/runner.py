@@ -3,8 +3,8 @@
 import collections
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import jax
@@ -15,7 +15,7 @@ import kvjax
 from kvjax.engine import sampler
 from kvjax.engine.model import Llama
 from kvjax.engine.requests import Request, Sampling
-from kvjax.engine.sampler import Choice
+from kvjax.engine.sampler import Choice, Sampler
 
 _SCORED_ROWS = 256
 """Prompt tokens whose logits exist at one time. A whole step's could take gigabytes."""
@@ -69,10 +69,14 @@ class Runner:
         # Flattened once: walking an NNX module on every call costs more than the dispatch.
         self.weights, self.structure = jax.tree.flatten(model)
         # Placed as a step's result will be, or the first step would compile a second time.
-        whole = model.norm.weight[...]
-        device = whole.sharding if whole.committed else None
+        whole = (model.norm.weight[...], cache.record)
+        device = next((array.sharding for array in whole if array.committed), None)
         self._no_tokens = jnp.zeros(cache.plan.max_running_requests, jnp.int32, device=device)
         self._previous = self._no_tokens
+        self._sampler: Sampler | None = None
+        self._compilers = _new_compilers()
+        self._programs: dict[tuple[kvjax.Bucket, bool], list[Future[Any]]] = {}
+        """By bucket and whether it scores prompts: the compilations that a step has to wait for."""
 
     def adopt(self, cache: kvjax.KVCache) -> None:
         """Take a cache from the caller, and note what `replace_cache` needs to make its like."""
@@ -102,11 +106,16 @@ class Runner:
         targets: np.ndarray | None = None,
     ) -> Choice:
         """Dispatch a step without waiting for it. With no `requests`, choose greedily."""
+        if compiling := self._programs.get((inputs.bucket, targets is not None)):
+            wait(compiling)  # If one has failed, the call below does too.
+            compiling.clear()
         self.cache, choice, (logits, positions) = forward(
             self.structure, self.weights, self.cache, inputs, self._previous, targets
         )
         if requests is not None:
-            drawn = sampler.sample(logits, positions, requests, self._previous)
+            if self._sampler is None or not self._sampler.serves(requests, len(logits)):
+                self._sampler = Sampler(requests, len(logits))
+            drawn = self._sampler(logits, positions, self._previous)
             choice = drawn._replace(prompt_logprobs=choice.prompt_logprobs)
         self._previous = choice.last
         choice.packed.copy_to_host_async()
@@ -121,25 +130,64 @@ class Runner:
         buckets = self.cache.plan.buckets
         # A step's results may be placed unlike its arguments, and all later steps get those.
         self.run(kvjax.StepInputs.empty(buckets[0]), None)
-        # Tracing holds the interpreter, but XLA compiles without it.
-        compilers = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILERS))
-        waiting: collections.deque[tuple[kvjax.Bucket, list[Any], list[Future[Any]]]]
-        waiting = collections.deque()
+        waiting: collections.deque[kvjax.Bucket] = collections.deque()
+        options = [False, True][: 1 + scored]
         try:
             for bucket in buckets:
-                inputs = kvjax.StepInputs.empty(bucket)
-                targets = [None, *[np.zeros(bucket.num_tokens, np.int32)] * scored]
-                arguments = self.structure, self.weights, self.cache, inputs, self._previous
-                lowered = (forward.lower(*arguments, each) for each in targets)
-                waiting.append((bucket, targets, [compilers.submit(x.compile) for x in lowered]))
-                while waiting and (bucket is buckets[-1] or all(f.done() for f in waiting[0][2])):
-                    ready, targets, futures = waiting.popleft()
-                    for own, future in zip(targets, futures, strict=True):
-                        future.result()
-                        self.run(kvjax.StepInputs.empty(ready), requests, own)
+                for is_scored in options:
+                    self._start_compiling(bucket, requests, is_scored)
+                waiting.append(bucket)
+                while waiting and (bucket is buckets[-1] or self._is_compiled(waiting[0], options)):
+                    ready = waiting.popleft()
+                    for is_scored in options:
+                        targets = _no_targets(ready, is_scored)
+                        self.run(kvjax.StepInputs.empty(ready), requests, targets)
                     yield ready
-        finally:
-            compilers.shutdown(wait=False, cancel_futures=True)
+        except BaseException:
+            self._compilers.shutdown(wait=False, cancel_futures=True)
+            self._compilers, self._programs = _new_compilers(), {}
+            raise
+
+    def compile_ahead(
+        self,
+        bucket: kvjax.Bucket,
+        requests: Sequence[Request] | None,
+        is_scored: bool,
+        expected: Iterable[kvjax.Bucket],
+    ) -> None:
+        """While a step of `bucket` has to wait for the compiler, start on the `expected` ones."""
+        if (bucket, is_scored) in self._programs:
+            return
+        self._start_compiling(bucket, requests, is_scored)
+        for other in expected:
+            if self._is_compiled(bucket, [is_scored]):
+                break
+            if (other, False) not in self._programs:
+                self._start_compiling(other, requests, False)
+
+    def _start_compiling(
+        self, bucket: kvjax.Bucket, requests: Sequence[Request] | None, is_scored: bool
+    ) -> None:
+        """Trace here, which holds the interpreter, and leave the rest to XLA on other threads."""
+        inputs, targets = kvjax.StepInputs.empty(bucket), _no_targets(bucket, is_scored)
+        step = forward.lower(
+            self.structure, self.weights, self.cache, inputs, self._previous, targets
+        )
+        futures = [self._compilers.submit(step.compile)]
+        self._programs[bucket, is_scored] = futures
+        # On a mesh, only the compiled step knows how its logits are split.
+        if requests is not None and self._previous.sharding.num_devices == 1:
+            place = self._previous.sharding if self._previous.committed else None
+            logits, positions = (
+                jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=place)
+                for each in step.out_info[2]
+            )
+            draw = Sampler(requests[: bucket.num_seqs], bucket.num_seqs)
+            programs = draw.lower(logits, positions, self._previous)
+            futures += [self._compilers.submit(each.compile) for each in programs]
+
+    def _is_compiled(self, bucket: kvjax.Bucket, options: list[bool]) -> bool:
+        return all(f.done() for is_scored in options for f in self._programs[bucket, is_scored])
 
     def flatten_alike(self, model: Llama) -> list[jax.Array]:
         """The weights of a model that can take this one's place in the compiled steps."""
@@ -154,3 +202,11 @@ class Runner:
     def backends(self, bucket: kvjax.Bucket) -> dict[str, tuple[str, ...]]:
         arguments = (self.weights, self.cache, kvjax.StepInputs.empty(bucket), self._previous)
         return kvjax.backends_used(forward, self.structure, *arguments)
+
+
+def _new_compilers() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILERS), "compile")
+
+
+def _no_targets(bucket: kvjax.Bucket, is_scored: bool) -> np.ndarray | None:
+    return np.zeros(bucket.num_tokens, np.int32) if is_scored else None

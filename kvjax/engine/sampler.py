@@ -1,8 +1,8 @@
 """Chooses tokens from logits on the device. Nothing here sorts the vocabulary."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -73,30 +73,40 @@ def _setting(settings: jax.Array, name: str) -> jax.Array:
     return jax.lax.bitcast_convert_type(settings[:, offset // 4, None, None], dtype)
 
 
-def _tempered(logits: jax.Array, settings: jax.Array) -> jax.Array:
-    """Scores of at most 0. Dividing first would lose digits at a low temperature."""
-    gaps = logits.astype(jnp.float32) - logits.max(-1, keepdims=True).astype(jnp.float32)
-    return gaps / jnp.maximum(_setting(settings, "temperature"), 1e-6)
+def _gaps(logits: jax.Array, top: jax.Array) -> jax.Array:
+    """Scores of at most 0. Dividing by a low temperature first would lose digits."""
+    return logits.astype(jnp.float32) - top.astype(jnp.float32)
+
+
+def _coldness(settings: jax.Array) -> jax.Array:
+    return 1 / jnp.maximum(_setting(settings, "temperature"), 1e-6)
 
 
 @jax.jit
 def keep_top_k(logits: jax.Array, settings: jax.Array) -> jax.Array:
     """Set all but the `top_k` largest of `logits` `[seqs, 1 + drafts, vocab]` to minus infinity."""
     top_k = _setting(settings, "top_k").astype(jnp.int32)
-    kept = _largest(logits, jnp.int32(1), top_k)
+    kept = _largest(logits, lambda _: jnp.int32(1), top_k)
     return jnp.where(kept | (top_k == 0), logits, -jnp.inf)
 
 
 @jax.jit
 def keep_top_p(logits: jax.Array, settings: jax.Array) -> jax.Array:
     """Likewise keep the fewest that hold `top_p` of the probability at the row's temperature."""
-    top_p, weights = _setting(settings, "top_p"), jnp.exp(_tempered(logits, settings))
+    top_p, top = _setting(settings, "top_p"), logits.max(-1, keepdims=True)
+    coldness = _coldness(settings)
+
+    def weigh(logits: jax.Array) -> jax.Array:
+        return jnp.exp(_gaps(logits, top) * coldness)
+
     # The largest logit weighs 1, and is always kept.
-    needed = jnp.maximum(top_p * weights.sum(-1, keepdims=True), 0.5)
-    return jnp.where(_largest(logits, weights, needed) | (top_p >= 1), logits, -jnp.inf)
+    needed = jnp.maximum(top_p * weigh(logits).sum(-1, keepdims=True), 0.5)
+    return jnp.where(_largest(logits, weigh, needed) | (top_p >= 1), logits, -jnp.inf)
 
 
-def _largest(logits: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
+def _largest(
+    logits: jax.Array, weigh: Callable[[jax.Array], jax.Array], needed: jax.Array
+) -> jax.Array:
     """Mark the fewest largest logits whose weights add up to `needed`, and any that tie with them.
 
     The cutoff is found exactly, from its highest bits to its lowest: 8 passes for 16-bit logits.
@@ -105,16 +115,26 @@ def _largest(logits: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Ar
     unsigned = np.dtype(f"uint{num_bits}")
 
     def settle_bits(cutoff: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
-        ranks, best = _as_ordered(logits, unsigned), cutoff
-        for digit in range(1, 2**_BITS_PER_PASS):
-            trial = cutoff | (digit << shift)
-            total = jnp.where(ranks >= trial, weights, 0).sum(-1, keepdims=True)
-            best = jnp.where(total >= needed, trial, best)
-        return best, None
+        # Weighing again in each pass is faster than reading the weights.
+        values, cutoff = jax.lax.optimization_barrier((logits, cutoff))
+        ranks, weights = _as_ordered(values, unsigned), weigh(values)
+        trials = [cutoff | (digit << shift) for digit in range(1, 2**_BITS_PER_PASS)]
+        totals = _sums([jnp.where(ranks >= trial, weights, 0) for trial in trials])
+        for trial, total in zip(trials, totals, strict=True):
+            cutoff = jnp.where(total[..., None] >= needed, trial, cutoff)
+        return cutoff, None
 
     shifts = jnp.asarray(np.arange(0, num_bits, _BITS_PER_PASS, dtype=unsigned)[::-1])
     cutoff, _ = jax.lax.scan(settle_bits, jnp.zeros((*logits.shape[:-1], 1), unsigned), shifts)
     return _as_ordered(logits, unsigned) >= cutoff
+
+
+def _sums(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Over the last axis, in one pass."""
+    zeros = [np.zeros((), array.dtype) for array in arrays]
+    return jax.lax.reduce(
+        arrays, zeros, lambda a, b: list(map(jnp.add, a, b)), (arrays[0].ndim - 1,)
+    )
 
 
 def _as_ordered(floats: jax.Array, unsigned: np.dtype) -> jax.Array:
@@ -141,25 +161,44 @@ def draw(
         key = jax.random.wrap_key_data(seed[::-1], impl="threefry2x32")
         return jax.random.categorical(jax.random.fold_in(key, position), scores)
 
-    scores = _tempered(kept, settings)
+    top, coldness = logits.max(-1, keepdims=True), _coldness(settings)
+    scores = _gaps(kept, top) * coldness
     drawn = jax.vmap(jax.vmap(draw_one, (0, 0, None)))(scores, positions, settings[:, :2])
     is_greedy = _setting(settings, "temperature")[..., 0] == 0
     token_ids = jnp.where(is_greedy, logits.argmax(-1), drawn)
-    raw = log_probabilities(logits, token_ids)
-    tempered = jnp.where(is_greedy, raw, log_probabilities(_tempered(logits, settings), drawn))
-    sampled = jnp.where(is_greedy, 0, log_probabilities(scores, drawn))
+
+    gaps = _gaps(logits, top)
+    gap = _gaps(jnp.take_along_axis(logits, token_ids[..., None], axis=-1), top)[..., 0]
+    score = gap * coldness[..., 0]
+    totals = _sums([jnp.exp(each) for each in (gaps, gaps * coldness, scores)])
+    raw = gap - jnp.log(totals[0])
+    tempered = jnp.where(is_greedy, raw, score - jnp.log(totals[1]))
+    sampled = jnp.where(is_greedy, 0, score - jnp.log(totals[2]))
     return choose(token_ids, [raw, tempered, sampled], previous)
 
 
-def sample(
-    logits: jax.Array, positions: jax.Array, requests: Sequence[Request], previous: jax.Array
-) -> Choice:
-    """Draw each request's tokens from its row of `logits` `[seqs, 1 + drafts, vocab]`."""
-    settings, kept = jax.device_put(pack_settings(requests, len(logits))), logits
-    # A batch pays for a filter only if it asks. On GPU, a branch in one program would stall it.
-    warm = [request.sampling for request in requests if request.sampling.temperature]
-    if any(sampling.top_k for sampling in warm):
-        kept = keep_top_k(kept, settings)
-    if any(sampling.top_p < 1 for sampling in warm):
-        kept = keep_top_p(kept, settings)
-    return draw(logits, kept, positions, settings, previous)
+class Sampler:
+    """Draws the tokens of these requests. It serves every step that has them in the same rows."""
+
+    def __init__(self, requests: Sequence[Request], num_rows: int) -> None:
+        self._requests = list(requests)
+        self._settings = jax.device_put(pack_settings(requests, num_rows))
+        # A batch pays for a filter only if it asks. On GPU, a branch in one program would stall it.
+        warm = [request.sampling for request in requests if request.sampling.temperature]
+        self._filters = [keep_top_k] * any(sampling.top_k for sampling in warm)
+        self._filters += [keep_top_p] * any(sampling.top_p < 1 for sampling in warm)
+
+    def serves(self, requests: Sequence[Request], num_rows: int) -> bool:
+        return num_rows == len(self._settings) and requests == self._requests
+
+    def __call__(self, logits: jax.Array, positions: jax.Array, previous: jax.Array) -> Choice:
+        """Draw each request's tokens from its row of `logits` `[seqs, 1 + drafts, vocab]`."""
+        kept = logits
+        for keep in self._filters:
+            kept = keep(kept, self._settings)
+        return draw(logits, kept, positions, self._settings, previous)
+
+    def lower(self, logits: Any, positions: Any, previous: jax.Array) -> list[jax.stages.Lowered]:
+        """The programs that such a call runs."""
+        filters = [keep.lower(logits, self._settings) for keep in self._filters]
+        return [*filters, draw.lower(logits, logits, positions, self._settings, previous)]

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -193,6 +193,18 @@ class Scheduler:
             work.append(Work(job, num_tokens, drafts, chooses))
             budget -= num_tokens + len(drafts)
         return work
+
+    def expected_buckets(self, now: kvjax.Bucket) -> Iterator[kvjax.Bucket]:
+        """The decode buckets that the unfinished requests will likely pass through, in order."""
+        requests = self.unfinished
+        left = {request.sampling.max_new_tokens - len(request.token_ids) for request in requests}
+        if self.plan.num_draft_tokens or max(left, default=0) < 2:
+            return
+        kind = now.kind if now.is_decode else "decode"
+        buckets = [bucket for bucket in self.plan.buckets if bucket.kind == kind]
+        count = 1 + sum(bucket.num_seqs < len(requests) for bucket in buckets)
+        end_apart = len(left) > 1 or any(request.sampling.stop_ids for request in requests)
+        yield from buckets[:count][::-1][: None if end_apart else 1]
 
     def retract_youngest(self) -> None:
         """Free its pages. Nobody is admitted until a request ends."""

@@ -1,6 +1,8 @@
 import ast
+import concurrent.futures
 import dataclasses
 import functools
+import itertools
 import threading
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 
 import kvjax
 from kvjax.engine import Engine, Sampling, random_model, runner
+from kvjax.testing import assert_no_recompile
 from tests.support.tiny_models import (
     CONFIG,
     assert_same_output,
@@ -208,6 +211,20 @@ def test_warm_up_compiles_on_other_threads_and_shows_progress(capsys):
     assert len(threads) >= len(engine.plan.buckets) > 3
     assert threads.count(threading.current_thread()) == 1
     assert "100%" in capsys.readouterr().err
+
+
+def test_the_wait_for_one_step_compiles_those_that_will_follow(monkeypatch):
+    engine = make_engine(tiny_model(), max_total_tokens=104, max_step_tokens=16)
+    engine._compiles_ahead = True
+    monkeypatch.setattr(engine._runner, "_is_compiled", lambda *_: False)  # As a slow compiler.
+    sampling = Sampling(temperature=1, top_p=0.9, seed=0)
+    lengths = [dataclasses.replace(sampling, max_new_tokens=n) for n in (3, 6)]
+    requests = [engine.submit([1, 2, 3], each)[0] for each in lengths]
+    engine.step()
+    concurrent.futures.wait(itertools.chain(*engine._runner._programs.values()))
+    with assert_no_recompile():
+        finish(engine)
+    assert_same_output(requests, [alone([[1, 2, 3]], each)[0] for each in lengths])
 
 
 def test_a_second_engine_takes_over_a_cache_and_its_manager():

@@ -24,7 +24,9 @@ SCORED = Sampling(max_new_tokens=12, prompt_logprobs=True)
 def sample(logits, samplings):
     requests = [Request(np.zeros(1), sampling, seed) for seed, sampling in enumerate(samplings)]
     zeros = np.zeros(len(logits), np.int32)
-    return sampler.sample(jnp.asarray(logits)[:, None], zeros[:, None], requests, zeros)
+    return sampler.Sampler(requests, len(logits))(
+        jnp.asarray(logits)[:, None], zeros[:, None], zeros
+    )
 
 
 def distribution(logits, sampling):
