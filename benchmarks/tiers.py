@@ -21,10 +21,10 @@ import jax
 import numpy as np
 
 import kvjax
-from benchmarks.engine import LLAMA_8B
+from benchmarks.shapes import LLAMA_8B
 from kvjax.engine import Engine, Sampling, random_model
 from kvjax.manager.manager import books_of
-from kvjax.prefix.eviction import make_room
+from kvjax.prefix.eviction import make_room, num_available
 from kvjax.tiers import DirectoryStorage
 
 FULL = LLAMA_8B | {"max_position_embeddings": 32768}
@@ -41,10 +41,10 @@ def seconds(work: Callable[[], Any]) -> float:
 
 
 def evict_device(manager: kvjax.CacheManager) -> None:
-    """Leave the device's pages free, in a random order."""
+    """Leave the pages that no sequence uses free, in a random order."""
     tree = books_of(manager).tree
     for arena in tree.arenas:
-        make_room(tree, arena, arena.free.capacity)
+        make_room(tree, arena, num_available(tree, arena))
         arena.free.assign(rng.permutation(arena.free.peek()))
 
 
@@ -149,14 +149,17 @@ def folder_rates(plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, fl
         start = time.perf_counter()
         cache = tiers.flush(cache)
         times = {"write": time.perf_counter() - start}
-        for name in ("first_load", "load"):
+        loads = []
+        for _ in range(6):
             manager.reset()
             evict_device(manager)
             start, seq = time.perf_counter(), manager.admit(prompt)
             cache = jax.block_until_ready(tiers.sync(cache, wait=True))
-            times[name] = time.perf_counter() - start
+            loads.append(time.perf_counter() - start)
             assert np.array_equal(sums(cache, manager.page_table(seq, 0)), expected)
-    times["plain_read"] = seconds(lambda: read_files(folder))
+            manager.release(seq)
+    times |= {"first_load": loads[0], "load": statistics.median(loads[1:])}
+    times["plain_read"] = statistics.median(seconds(lambda: read_files(folder)) for _ in range(5))
     store, keys = DirectoryStorage(folder), [path.stem for path in Path(folder).rglob("*.kv")]
     times["only_lookups"] = seconds(lambda: store.batch_exists(keys))
     times["only_gets_on_one_thread"] = seconds(
