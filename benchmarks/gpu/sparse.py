@@ -47,7 +47,9 @@ class SparseCase:
         steps = {"kvjax": self._compile(self.kv_dtype), "XLA": self._compile(self.kv_dtype, "xla")}
         if self.op == "select":
             steps["kvjax, best first"] = self._compile(self.kv_dtype, ordered=True)
-        return steps | ({"kvjax, bf16": self._compile("bf16")} if self.op == "fp4" else {})
+        if self.op == "fp4":
+            steps["kvjax, bf16"] = self._compile("bf16")
+        return steps
 
     def run(self, steps: dict[str, Any]) -> dict[str, Any]:
         arguments = self._arguments(self.kv_dtype)
@@ -85,9 +87,9 @@ class SparseCase:
         return pool_layout(_FORMATS[self.op], **sizes, **options)
 
     def _arguments(self, kv_dtype: str) -> tuple[Any, ...]:
-        return jax.block_until_ready(jax.jit(functools.partial(self._draw, kv_dtype))())
+        return jax.block_until_ready(_drawing(self, kv_dtype)())
 
-    def _draw(self, kv_dtype: str) -> tuple[Any, ...]:
+    def draw(self, kv_dtype: str) -> tuple[Any, ...]:
         """The pool, the batch, and each layer's queries with its selection or its weights."""
         layout, count, key = self._layout(kv_dtype), self.num_seqs * self.queries, jax.random.key(0)
         slots = jnp.arange(layout.num_pages * self.page_size)
@@ -146,9 +148,7 @@ class SparseCase:
                 for i in layers
             ]
 
-        return (
-            jax.jit(step).lower(*jax.eval_shape(functools.partial(self._draw, kv_dtype))).compile()
-        )
+        return jax.jit(step).lower(*_drawing(self, kv_dtype).out_info).compile()
 
     def _flash_mla(
         self, buffers: Any, batch: RaggedBatch, queries: Any, lists: Any
@@ -195,3 +195,8 @@ class SparseCase:
             return out
 
         return [graphed("FlashMLA", step)]
+
+
+@functools.cache
+def _drawing(case: SparseCase, kv_dtype: str) -> Any:
+    return jax.jit(functools.partial(case.draw, kv_dtype)).lower().compile()

@@ -25,6 +25,8 @@ _ROUND_SECONDS = 0.02
 _L2_EVICTING_BYTES = 256 << 20
 _MAX_QUEUED_CALLS = 300
 """Beyond about a thousand queued kernels, the driver makes the host wait."""
+_MAX_QUEUED_STEPS = 24
+"""And beyond 32 queued steps, JAX does."""
 
 
 @dataclasses.dataclass
@@ -65,9 +67,8 @@ def measure(
         samples.append([_sample(contender, 1, 0.003)[0]])
     for number in range(_ROUNDS):
         for contender, earlier in zip(contenders, samples, strict=True):
-            count = max(
-                min(math.ceil(_ROUND_SECONDS / earlier[-1].device), _MAX_QUEUED_CALLS // calls), 1
-            )
+            most = max(min(_MAX_QUEUED_CALLS // calls, _MAX_QUEUED_STEPS), 1)
+            count = min(math.ceil(_ROUND_SECONDS / earlier[-1].device), most)
             hold = min(2 * count * earlier[-1].host + 0.003, 0.05)
             sample, returned = _sample(contender, count, hold)
             earlier.append(sample)
