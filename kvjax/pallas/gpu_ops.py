@@ -8,6 +8,7 @@ not below 0 afterwards. Put the array before the scalar.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -40,6 +41,13 @@ MATRIX = plgpu.Layout.WGMMA
 INPUT = plgpu.RefType(**GPU_READ_ONLY)
 _NOWHERE = -(2**61)
 _CONSTRAINTS = {16: "h", 32: "r"}
+_PREFETCH = """{{
+    .reg .pred p; .reg .b32 byte; .reg .b64 address;
+    mov.u32 byte, %laneid; and.b32 byte, byte, 3;
+    mad.lo.u32 byte, byte, 128, {offset}; min.u32 byte, byte, {last};
+    mad.wide.u32 address, byte, 1, $0;
+    setp.ge.s64 p, $0, 0; @p prefetch.global.L2 [address];
+}}"""
 
 
 def unsupported_types(*arguments: Any) -> str | None:
@@ -241,6 +249,22 @@ def scatter(
             _store(first_element(address), value, ".cs" * streams)
 
     write(rows, rows * 0 + start, values, *refs)
+
+
+def prefetch(ref: Ref, rows: Array, layout: Layout, *, start: Any, width: int) -> None:
+    """Have what `gather` would read of an array of bytes brought into the L2 cache.
+
+    `layout` has four threads to a row, and they take its lines in turn.
+    """
+    by_row = layout.reduce(1)
+
+    @plgpu.inline_mgpu(arg_types=(by_row, by_row, INPUT))
+    def touch(_: Any, rows: Any, start: Any, memory: Any) -> None:
+        firsts = element_addresses([memory], rows, start, rows.shape, layout, None)
+        for first, offset in itertools.product(firsts.registers.flat, range(0, width + 127, 512)):
+            ptx(_PREFETCH.format(offset=offset, last=width - 1), "l", first_element(first))
+
+    touch(rows, rows * 0 + start, ref)
 
 
 def ptx(code: str, constraints: str = "", *operands: Any, result: Any = None) -> Any:

@@ -51,6 +51,20 @@ class RaggedBatch:
 
 @pytree
 @dataclasses.dataclass(frozen=True)
+class Lists(RaggedBatch):
+    """For the GPU kernels: sequences of one-token pages, in which a page of -1 is no key.
+
+    The work is divided by `kv_lens`, but none is done beyond a list's last key.
+    """
+
+
+def list_ends(table: Array) -> Array:
+    """For each of the `Lists`, the least `kv_len` that has all its keys."""
+    return jnp.where(table >= 0, jnp.arange(table.shape[1], dtype=jnp.int32)[None] + 1, 0).max(1)
+
+
+@pytree
+@dataclasses.dataclass(frozen=True)
 class AttentionOptions:
     """`paged_attention`'s options after validation, as the back ends receive them."""
 

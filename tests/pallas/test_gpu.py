@@ -63,6 +63,34 @@ def test_one_long_sequence_among_short_ones_is_shared_by_all_workers():
     assert keys.max() < 1.1 * keys.mean()
 
 
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize("seed", range(6))
+def test_every_block_is_read_once_however_the_tiles_are_laid_out(seed, invariant):
+    rng, options = np.random.default_rng(seed), AttentionOptions(1.0, batch_invariant=invariant)
+    q, pages, batch = decode_problem([4000] * (1, 3, 11, 16, 37, 70)[seed])
+    config = choose_config(q := jnp.zeros(q.shape, q.dtype), pages, batch, options)
+    lay_out = jax.jit(lambda batch: schedule(config, q, batch, options)[:2])
+    for shortest in (0, 3000, 3900, 4000):
+        lens = rng.integers(shortest, 4001, len(q), np.int32)
+        tables = jax.device_get(lay_out(dataclasses.replace(batch, kv_lens=lens)))
+        parts = [p for w in range(config.workers) for p in parts_of_worker(config, w, *tables)]
+        read = [
+            (p.tile.row, p.first_key + n * config.block) for p in parts for n in range(p.num_blocks)
+        ]
+        assert read == [(i, key) for i, n in enumerate(lens) for key in range(0, n, config.block)]
+        assert {p.tile.row for p in parts} == set(range(len(q)))
+
+
+@pytest.mark.parametrize(("count", "num_parts"), [(32, 32), (64, 64), (16, 32), (40, 72)])
+def test_sequences_are_cut_only_where_that_saves_time(count, num_parts):
+    (q, pages, batch), options = decode_problem([2048] * count), AttentionOptions(1.0)
+    config = choose_config(q := jnp.zeros(q.shape, q.dtype), pages, batch, options)
+    tables = jax.device_get(jax.jit(schedule, static_argnums=0)(config, q, batch, options)[:2])
+    assert config.workers == 33
+    parts = [p for w in range(config.workers) for p in parts_of_worker(config, w, *tables)]
+    assert len(parts) == num_parts
+
+
 def blocks_from_memory(seqs, cached_blocks, head_dim=128, **changes):
     """Blocks of one KV head that miss a cache, when the workers advance at one pace."""
     _, pages, batch = decode_problem([keys for _, keys in seqs], head_dim=head_dim)

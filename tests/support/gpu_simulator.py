@@ -36,6 +36,7 @@ _BODIES = [
     "kv_write.fp4",
     *(f"selection.{name}" for name in ("scores", "products", "best")),
     *(f"attention.{name}" for name in ("sm80.kernel", "sm90.kernel", "sm90.consumer")),
+    "attention.sm90.queries",
     *(f"recurrent.{name}" for name in ("gpu_states", "conv.gpu")),
     *(f"recurrent.linear.gpu.{name}" for name in ("single", "prepare", "scan")),
 ]
@@ -215,8 +216,9 @@ def _copy_pieces(pool, buffer, barriers, target, rows):
 
 def _copy_rows(pool, block, barriers, target, rows, width):
     barrier, column = target
-    layout = gpu_sync.copy_layout(pool.dtype)
-    block[...] = _gather(pool, rows, layout, start=column, width=width)
+    layout = gpu_sync.copy_layout(pool.dtype, block.shape[1] // len(rows))
+    sections = [_gather(pool, own, layout, start=column, width=width) for own in rows]
+    block[...] = np.concatenate(sections, axis=1).view(block.dtype)
     _local.block.arrive(barrier)
 
 
@@ -266,6 +268,7 @@ _LAX = SimpleNamespace(
     cond=lambda condition, yes, no: yes() if condition else no(),
     div=lambda a, b: (a - np.fmod(a, b)) // b,
     rem=np.fmod,
+    optimization_barrier=lambda values: values,
     bitcast_convert_type=lambda values, dtype: values.view(dtype),
     shift_right_logical=lambda bits, count: bits.astype(np.uint32) >> count.astype(np.uint32),
 )
@@ -293,6 +296,7 @@ _OPS = {
     "load": lambda ref, layout: ref[...],
     "gather": _gather,
     "scatter": _scatter,
+    "prefetch": _nothing,
     "saturate": lambda values, dtype: np.clip(
         values, -float(ml_dtypes.finfo(dtype).max), float(ml_dtypes.finfo(dtype).max)
     ).astype(dtype),
@@ -306,6 +310,7 @@ _SYNC = {
     "warp_index": lambda: np.arange(gpu_ops.WARPS),
     "fence_stores": _nothing,
     "sync_warpgroup": _nothing,
+    "any_in_warp": np.any,
     "sync_block": lambda: _local.block.meet("block"),
 }
 
@@ -325,7 +330,9 @@ _INSTRUCTIONS = {
 def _numpy_primitives():
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.multiple(gpu_ops, **_OPS))
-        stack.enter_context(mock.patch.multiple(gpu_sync, **_SYNC, jnp=_JNP, lax=_LAX))
+        stack.enter_context(
+            mock.patch.multiple(gpu_sync, **_SYNC, jnp=_JNP, lax=_LAX, pl=_NAMESPACES["pl"])
+        )
         for module in (ampere, gpu_rows):
             used = {key: value for key, value in _INSTRUCTIONS.items() if hasattr(module, key)}
             stack.enter_context(mock.patch.multiple(module, **used))

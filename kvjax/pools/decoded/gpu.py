@@ -22,7 +22,7 @@ from kvjax.pallas.kv_write import fp4
 from kvjax.pallas.kv_write import gpu as kv_write
 from kvjax.pallas.padding import pad_axis
 from kvjax.pallas.pages import KVPages
-from kvjax.pallas.ragged import Attended, AttentionOptions, RaggedBatch
+from kvjax.pallas.ragged import Attended, AttentionOptions, Lists, RaggedBatch, list_ends
 from kvjax.planning.layout import PoolLayout
 from kvjax.planning.number_formats.fp4 import FP4
 from kvjax.planning.number_formats.fp8_blocks import FP8LatentRow
@@ -164,7 +164,7 @@ def _kernel_pages(pages: LayerPages) -> KVPages:
 def _as_sequences(
     q: Array, pages: LayerPages, batch: RaggedBatch, selected: Array, options: AttentionOptions
 ) -> tuple[Array, KVPages, RaggedBatch, Array, AttentionOptions]:
-    """Each list's visible keys as a sequence. With several lists, a page is one head of a token."""
+    """Each list as a sequence. With several lists, a page is one head of a token."""
     num_tokens, num_lists, count = selected.shape
     query, kv = find_queries(batch, num_tokens, options), _kernel_pages(pages)
     is_visible = jax.vmap(visible_keys)(query, selected)[0].reshape(-1, count)
@@ -175,17 +175,12 @@ def _as_sequences(
         + (jnp.arange(num_lists, dtype=jnp.int32) * folded // num_lists)[None, :, None]
     )
 
-    rows, places = (
-        jnp.arange(len(is_visible), dtype=jnp.int32),
-        jnp.cumsum(is_visible, 1, jnp.int32),
-    )
-    index = rows[:, None], jnp.where(is_visible, places - 1, count + jnp.arange(count)[None])
-    table = (
-        jnp.zeros_like(places)
-        .at[index]
-        .set(slots.reshape(-1, count), mode="drop", unique_indices=True)
-    )
-    lists = RaggedBatch(table, rows, places[:, -1], pad_axis(rows, 0, len(rows) + 1, len(rows)), 1)
+    table = jnp.where(is_visible, slots.reshape(-1, count), -1)
+    lens, rows = list_ends(table), jnp.arange(len(table), dtype=jnp.int32)
+    if batch.max_query_len == 1:
+        # Dividing the work takes a good part of a layer's decode. This way all layers share that.
+        lens = jnp.repeat(jnp.where(query.end_key > 0, count, 0), num_lists)
+    lists = Lists(table, rows, lens, pad_axis(rows, 0, len(rows) + 1, len(rows)), 1)
 
     num_slots = kv.num_pages * kv.page_size * folded
     buffers = tuple(buffer.reshape(num_slots, 1, -1) for buffer in kv.buffers)

@@ -37,6 +37,9 @@ class Code(abc.ABC):
         `pools` are bytes, with a row for each slot. Slots out of range give zeros.
         """
 
+    def prefetch(self, pools: Sequence[Ref], slots: Array) -> None:  # noqa: B027
+        """Have rows brought into L2, if they are too long for a thread to load at once."""
+
     def pieces(
         self, pools: Sequence[Ref], which: int, slots: Array, head: Array, width: int, ahead: int
     ) -> Iterator[tuple[int, Array]]:
@@ -70,6 +73,9 @@ class Fp8Blocks(Code):
         scales = ops.gather(pools[0], slots, DECODED, start=start, dtype=jnp.float32)
         return _read_fp8(pools[0], slots, column, lambda: scales)
 
+    def prefetch(self, pools: Sequence[Ref], slots: Array) -> None:
+        ops.prefetch(pools[0], slots, DECODED, start=0, width=pools[0].shape[1])
+
 
 @dataclasses.dataclass(frozen=True)
 class Fp8Powers(Code):
@@ -86,11 +92,9 @@ class Fp8Powers(Code):
         self, pools: Sequence[Ref], which: int, slots: Array, head: Array, column: int
     ) -> Pending:
         (pool,), number = pools, column // COLUMNS
-        row = lax.rem(jnp.maximum(slots, 0), jnp.int32(self.page_rows))
-        page, first = slots - row, row * self.value_bytes
+        page, first, scales = self._locate(pool, slots)
         if column >= self.rank:
             return _read_plain(pool, page, first + 2 * column - self.rank)
-        scales = self.page_rows * self.value_bytes + row * (pool.shape[1] - self.value_bytes)
         word = ops.gather(pool, page, DECODED, start=(scales + number) >> 2, dtype=jnp.int32)
 
         def power() -> Array:
@@ -98,6 +102,17 @@ class Fp8Powers(Code):
             return lax.bitcast_convert_type(bits, jnp.float32)
 
         return _read_fp8(pool, page, first + column, power)
+
+    def prefetch(self, pools: Sequence[Ref], slots: Array) -> None:
+        page, first, scales = self._locate(pools[0], slots)
+        for start, width in ((first, self.value_bytes), (scales, 1)):
+            ops.prefetch(pools[0], page, DECODED, start=start, width=width)
+
+    def _locate(self, pool: Ref, slots: Array) -> tuple[Array, Array, Array]:
+        """The first slot of each one's page, and the bytes from there to its values and scales."""
+        row = lax.rem(jnp.maximum(slots, 0), jnp.int32(self.page_rows))
+        scales = self.page_rows * self.value_bytes + row * (pool.shape[1] - self.value_bytes)
+        return slots - row, row * self.value_bytes, scales
 
 
 def _read_plain(pool: Ref, rows: Array, byte: Array | int) -> Pending:

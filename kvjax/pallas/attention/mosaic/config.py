@@ -68,6 +68,12 @@ class Config:
         return -(-self.group // self.tile_heads)
 
     @property
+    def cut_cost(self) -> int:
+        """In blocks: a second start, a merge, and two float32 results written and read back."""
+        results = 4 * 4 * self.tile_tokens * self.tile_heads * self.sources[-1].width
+        return 2 + results // (2 * self.block * sum(source.width for source in self.sources))
+
+    @property
     def head_slices(self) -> int:
         return self.num_heads // self.group * self.group_slices
 

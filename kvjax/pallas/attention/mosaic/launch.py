@@ -15,7 +15,7 @@ from kvjax.pallas.attention.mosaic.schedule import num_slots, schedule
 from kvjax.pallas.attention.mosaic.softmax import Inputs, Outputs
 from kvjax.pallas.padding import pad_axis, round_up
 from kvjax.pallas.pages import KVPages
-from kvjax.pallas.ragged import Attended, AttentionOptions, RaggedBatch
+from kvjax.pallas.ragged import Attended, AttentionOptions, Lists, RaggedBatch, list_ends
 
 _MAX_TREE_WIDTH = 128
 
@@ -75,7 +75,9 @@ def launch_attention(
         sinks=options.sinks,
         alibi_slopes=options.alibi_slopes,
         span_ends=batch.span_ends,
-        tree=None if batch.tree_mask is None else _pack_bits(batch.tree_mask),
+        tree=None if batch.tree_mask is None else _pack_bits(batch.tree_mask[:, ::-1]),
+        listed=_pack_bits(batch.table >= 0) if isinstance(batch, Lists) else None,
+        list_ends=list_ends(batch.table) if isinstance(batch, Lists) else None,
     )
     slots, float32 = num_slots(config, num_tokens), functools.partial(_array, jnp.float32)
     outputs = [
@@ -116,7 +118,7 @@ def _by_query_head(scale: Array | None, num_heads: int) -> Array | None:
 
 
 def _pack_bits(mask: Array) -> Array:
-    """`[T, words]`, counting bits from the mask's last column. Keys before the mask are visible."""
-    bits = pad_axis(mask[:, ::-1].astype(jnp.uint32), 1, round_up(max(mask.shape[1], 1), 32), 1)
+    """A row of words for each row of the mask. The bits that pad the last word are set."""
+    bits = pad_axis(mask.astype(jnp.uint32), 1, round_up(max(mask.shape[1], 1), 32), 1)
     shifted = bits.reshape(len(mask), -1, 32) << jnp.arange(32, dtype=jnp.uint32)[None, None]
     return lax.bitcast_convert_type(shifted.sum(axis=2, dtype=jnp.uint32), jnp.int32)

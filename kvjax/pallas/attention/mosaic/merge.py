@@ -1,12 +1,13 @@
 """Merging the parts of the tiles that several workers computed, and of shared prefixes."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 
 from kvjax.pallas import gpu_ops as ops
+from kvjax.pallas import targets
 from kvjax.pallas.attention.mosaic.config import Config
 from kvjax.pallas.attention.mosaic.schedule import Tile, Worker, read_row
 from kvjax.pallas.attention.mosaic.softmax import NO_KEYS, Outputs, State, log_sum_exp
@@ -14,6 +15,8 @@ from kvjax.pallas.attention.mosaic.softmax import NO_KEYS, Outputs, State, log_s
 _VECTOR = 4
 _LAYOUT = ops.row_layout(1, _VECTOR)
 _MAX_IN_FLIGHT = 34
+_RESIDENT = 10
+"""Thread blocks that a multiprocessor holds. Each further wave takes time, even with no parts."""
 
 
 def merge(
@@ -21,7 +24,7 @@ def merge(
 ) -> tuple[Array, ...]:
     """Complete `written.out`, and `written.lse` if there is one.
 
-    A thread has four columns of one query.
+    A token's results are merged in pieces, of which a thread has four columns of one query.
     """
     out = written.out
     results = (out,) if written.lse is None else (out, written.lse)
@@ -31,10 +34,13 @@ def merge(
         grid = {"token": len(out)}
     else:
         grid = {"worker": config.workers, "token": config.tile_tokens}
-    grid["columns"] = -(-config.num_heads * out.shape[2] // (_VECTOR * ops.THREADS))
+    pieces = -(-config.num_heads * out.shape[2] // (_VECTOR * ops.THREADS))
+    room = _RESIDENT * targets.card().multiprocessors // math.prod(grid.values())
+    each = -(-pieces // max(room, 1))
+    grid["columns"] = -(-pieces // each)
 
     def body(*refs: ops.Ref) -> None:
-        _Merger(config, *refs).run()
+        _Merger(config, *refs).run(each)
 
     return ops.launch(
         body,
@@ -56,7 +62,7 @@ class _Merger(NamedTuple):
     out: ops.Ref
     lse: ops.Ref | None = None
 
-    def run(self) -> None:
+    def run(self, num_pieces: int) -> None:
         config, token = self.config, lax.axis_index("token")
         if config.shares_prefix:
             share = read_row(Worker, self.workers, 0).share
@@ -76,28 +82,32 @@ class _Merger(NamedTuple):
             is_owner = tile.slot == (config.workers + index) * config.tile_tokens
             is_needed = is_owner & (token < tile.num_tokens)
 
-        @pl.when(is_needed)
-        def _() -> None:
+        def merge_piece(piece: Array, _: None) -> None:
             peak, total = (ops.full((ops.THREADS,), value, _LAYOUT) for value in (NO_KEYS, 0))
             state = State(peak, total, ops.full((ops.THREADS, _VECTOR), 0, _LAYOUT))
             for source, offset in sources:
-                state = self._add_parts(state, source, offset, share)
+                state = self._add_parts(state, piece, source, offset, share)
             result = state.weighted * ops.spread(1 / state.total, _VECTOR, _LAYOUT)
-            rows, start = self._locate(tile.token + sources[0][1], True)
+            rows, start = self._locate(piece, tile.token + sources[0][1], True)
             ops.scatter(self.out, rows, result.astype(self.out.dtype), _LAYOUT, start=start)
             if self.lse is not None:
                 lse = log_sum_exp(state.peak, state.total)
                 ops.scatter(self.lse, jnp.where(start == 0, rows, -1), lse, _LAYOUT)
 
-    def _locate(self, token: Array, exists: Array | bool) -> tuple[Array, Array]:
+        first = lax.axis_index("columns") * num_pieces
+        lax.fori_loop(first, first + jnp.where(is_needed, num_pieces, 0), merge_piece, None)
+
+    def _locate(self, piece: Array, token: Array, exists: Array | bool) -> tuple[Array, Array]:
         """Each thread's row and first column in an array of tokens by heads."""
         width, num_heads = jnp.int32(self.out.shape[2]), self.config.num_heads
-        thread = lax.axis_index("columns") * ops.THREADS + ops.row_numbers(ops.THREADS, _LAYOUT)
+        thread = piece * ops.THREADS + ops.row_numbers(ops.THREADS, _LAYOUT)
         head = lax.div(thread * _VECTOR, width)
         rows = jnp.where(head < jnp.where(exists, num_heads, 0), token * num_heads + head, -1)
         return rows, lax.rem(thread * _VECTOR, width)
 
-    def _add_parts(self, state: State, tile: Tile, offset: Array, share: Array) -> State:
+    def _add_parts(
+        self, state: State, piece: Array, tile: Tile, offset: Array, share: Array
+    ) -> State:
         """Add what the parts of `tile` hold for its token number `offset`."""
         config = self.config
         first_worker = lax.div(tile.first_unit, share)
@@ -113,7 +123,7 @@ class _Merger(NamedTuple):
                 slot = jnp.where(
                     number == 0, tile.slot, (first_worker + number) * config.tile_tokens
                 )
-                rows, start = self._locate(slot + offset, number < num_parts)
+                rows, start = self._locate(piece, slot + offset, number < num_parts)
                 log_total = jnp.where(rows < 0, -jnp.inf, ops.gather(self.log_total, rows, _LAYOUT))
                 result = ops.gather(self.partial, rows, _LAYOUT, start=start, width=_VECTOR)
                 parts.append((log_total, result))

@@ -5,6 +5,9 @@ tiles lie end to end, and each worker takes an equal share, whatever the sequenc
 that crosses from one share into the next is computed in *parts*, which a second kernel merges. For
 results that must not depend on the batch, it goes whole to the worker in whose share it starts.
 
+Parts cost time too. So if it is sooner done, the tiles are dealt out by number instead, and gaps
+between them keep each worker's within its share.
+
 Where tiles read the same keys, the order lets the workers do so at about the same time, so that all
 but the first find them in the L2 cache.
 
@@ -70,6 +73,11 @@ class Part(NamedTuple):
     """Where its result goes among the partial results, or -1 for the output."""
     has_sinks: Array
     """True for exactly one of the parts that a token is in."""
+    number: Array
+    """Among the worker's parts."""
+    is_last: Array
+    next_tile: Callable[[], Tile]
+    """Reads the tile of the worker's next part, if there is one."""
 
 
 class Schedule(NamedTuple):
@@ -101,7 +109,9 @@ def has_keys(config: Config, options: AttentionOptions, tile: Tile, keys: Array)
     return is_inside
 
 
-def for_each_part(config: Config, workers: Any, tiles: Any, run: Callable[[Part], None]) -> Array:
+def for_each_part(
+    config: Config, workers: Any, tiles: Any, run: Callable[[Part], None], list_ends: Any = None
+) -> Array:
     """Within the kernel, call `run` on each of this worker's parts. Returns their blocks."""
     index = lax.axis_index("worker")
     worker = read_row(Worker, workers, index)
@@ -117,10 +127,20 @@ def for_each_part(config: Config, workers: Any, tiles: Any, run: Callable[[Part]
             tile.end_unit if config.invariant else jnp.minimum(begin + worker.share, tile.end_unit)
         )
         end_block = end - tile.first_unit - 1
+        if list_ends is not None:
+            tile = tile._replace(end_key=jnp.minimum(tile.end_key, list_ends[tile.row]))
+            needed = lax.div(tile.end_key + config.block - 1, jnp.int32(config.block))
+            end_block = jnp.minimum(end_block, needed)
         num_blocks = jnp.maximum(end_block - first_block, 0)
         first_key = tile.first_key + first_block * config.block
         slot = jnp.where(is_first, tile.slot, index * config.tile_tokens)
-        run(Part(tile, first_key, num_blocks, count, slot, is_first & (tile.kv_len > 0)))
+        order = number - worker.first_tile, number + 1 == worker.end_tile
+        has_sinks = is_first & (tile.kv_len > 0)
+
+        def next_tile() -> Tile:
+            return read_row(Tile, tiles, in_order(number + 1))
+
+        run(Part(tile, first_key, num_blocks, count, slot, has_sinks, *order, next_tile))
         return count + num_blocks
 
     return lax.fori_loop(worker.first_tile, worker.end_tile, run_part, jnp.int32(0))
@@ -156,15 +176,14 @@ def num_slots(config: Config, num_tokens: int) -> int:
 
 
 def schedule(config: Config, q: Array, batch: RaggedBatch, options: AttentionOptions) -> Schedule:
-    tiles = _query_tiles(config, len(q), batch, options)
+    tiles, num_tiles = _query_tiles(config, len(q), batch, options)
     if config.shares_prefix:
         tiles, order = _split_off_prefixes(config, batch, tiles)
         q = q.at[order].get(mode="promise_in_bounds")
     blocks = _ceil_div(tiles.end_key - tiles.first_key, config.block)
     units = jnp.where(tiles.num_tokens > 0, 1 + blocks, 0)
-    end_unit = _running_total(units)
-    first_unit = end_unit - units
-    share = jnp.maximum(_ceil_div(end_unit[-1], config.workers), _MIN_SHARE)
+    first_unit, share = _lay_out(config, units, num_tiles)
+    end_unit = first_unit + units
 
     owner = lax.div(first_unit, share)
     is_split = (end_unit > (owner + 1) * share) & (not config.invariant)
@@ -183,21 +202,44 @@ def schedule(config: Config, q: Array, batch: RaggedBatch, options: AttentionOpt
     return Schedule(_table(Worker(first_tile, end_tile, share)), _table(tiles), q)
 
 
+def _lay_out(config: Config, units: Array, num_tiles: Array) -> tuple[Array, Array]:
+    """Each tile's first unit, and a worker's share. Only the first `num_tiles` have units."""
+    end_unit = _running_total(units)
+    first_unit = end_unit - units
+    share = jnp.maximum(_ceil_div(end_unit[-1], config.workers), _MIN_SHARE)
+    if config.shares_prefix or len(units) == 1:
+        return first_unit, share
+    owner, round_ = _deal(num_tiles, len(units), config.workers)
+    within = first_unit - first_unit.at[jnp.arange(len(units)) - round_].get(mode="clip")
+    # Few tiles have several workers each, and are cut into equal parts.
+    team = 1 if config.invariant else jnp.maximum(config.workers // jnp.maximum(num_tiles, 1), 1)
+    dealt_share = jnp.maximum(_ceil_div((within + units).max(), team), _MIN_SHARE)
+    dealt, is_sooner = owner * team * dealt_share + within, dealt_share <= share + config.cut_cost
+    return jnp.where(is_sooner, dealt, first_unit), jnp.where(is_sooner, dealt_share, share)
+
+
 def _query_tiles(
     config: Config, num_tokens: int, batch: RaggedBatch, options: AttentionOptions
-) -> Tile:
-    """The sequences' tiles and tiles without keys for the padding, and then empty ones."""
+) -> tuple[Tile, Array]:
+    """The sequences' tiles and tiles without keys for the padding, and how many those are.
+
+    Empty ones follow them.
+    """
     starts, last_sequence = batch.query_start_loc, len(batch.rows) - 1
     if batch.max_query_len == 1:
         token = sequence = jnp.arange(num_tokens, dtype=jnp.int32)
         count = remaining = jnp.ones_like(token)
+        num_tiles = jnp.int32(num_tokens)
     else:
         size = config.tile_tokens
         ends = jnp.append(starts[1:], jnp.int32(num_tokens))
         most = min(num_tokens // size + len(starts), num_tokens)
         sequence, number, used = find_segments(_ceil_div(ends - starts, size), most)
+        num_tiles = used.sum(dtype=jnp.int32)
         if config.rereads_keys:
-            order = _deal(used.sum(dtype=jnp.int32), most, config.workers)
+            worker, round_ = _deal(num_tiles, most, config.workers)
+            place_in_round = jnp.where(round_ % 2 == 0, worker, config.workers - 1 - worker)
+            order = jnp.where(used, round_ * config.workers + place_in_round, 0)
             sequence, number = sequence[order], number[order]
         token = starts[sequence] + number * size
         remaining = ends[sequence] - token
@@ -217,23 +259,25 @@ def _query_tiles(
     end_key = jnp.clip(end_key, 0, kv_len)
     row = jnp.clip(batch.rows[sequence], 0, len(batch.table) - 1)
     unset = [jnp.full_like(token, -1)] * 4
-    return Tile(token, count, row, position, first_key, end_key, kv_len, *unset)
+    return Tile(token, count, row, position, first_key, end_key, kv_len, *unset), num_tiles
 
 
-def _deal(num_tiles: Array, size: int, workers: int) -> Array:
-    """An order of the tiles in which neighbours go to different workers, like a deck of cards.
+def _deal(num_tiles: Array, size: int, workers: int) -> tuple[Array, Array]:
+    """Deal tiles like a deck of cards, and list the first worker's, then the second's, and so on.
 
-    It is the first worker's tiles, then the second's, and so on. Every other round is dealt in
-    reverse, since a sequence's tiles grow longer. Places from `num_tiles` to `size` mean nothing.
+    Returns each place's worker and round. Every other round is dealt in reverse, since a sequence's
+    tiles grow longer. Places from `num_tiles` to `size` have a worker past the last.
     """
-
-    def place_in_round(worker: Array, round_: Array) -> Array:
-        return jnp.where(round_ % 2 == 0, worker, workers - 1 - worker)
-
-    rounds, rest = jnp.divmod(num_tiles, workers)
-    has_more = place_in_round(jnp.arange(workers, dtype=jnp.int32), rounds) < rest
-    worker, round_, used = find_segments(jnp.where(has_more, rounds + 1, rounds), size)
-    return jnp.where(used, round_ * workers + place_in_round(worker, round_), 0)
+    place, (rounds, rest) = jnp.arange(size, dtype=jnp.int32), jnp.divmod(num_tiles, workers)
+    # The last round reaches only the first workers, or if it goes in reverse, only the last.
+    is_odd = rounds % 2 == 1
+    num_front = jnp.where(is_odd, workers - rest, rest)
+    front_hand, back_hand = (jnp.where(more, rounds + 1, rounds) for more in (~is_odd, is_odd))
+    in_back = place - num_front * front_hand
+    hand = jnp.where(in_back < 0, front_hand, jnp.maximum(back_hand, 1))
+    worker, round_ = jnp.divmod(jnp.where(in_back < 0, place, in_back), hand)
+    worker += jnp.where(in_back < 0, 0, num_front)
+    return jnp.where(place < num_tiles, worker, workers), jnp.where(place < num_tiles, round_, 0)
 
 
 def _split_off_prefixes(config: Config, batch: RaggedBatch, own: Tile) -> tuple[Tile, Array]:
@@ -295,7 +339,7 @@ def _table(columns: tuple[Array, ...]) -> Array:
     return jnp.stack(jnp.broadcast_arrays(*columns), axis=1).astype(jnp.int32)
 
 
-def _ceil_div(value: Array, divisor: int) -> Array:
+def _ceil_div(value: Array, divisor: Array | int) -> Array:
     return (value + divisor - 1) // divisor
 
 

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.attention.mosaic.config import Config
-from kvjax.pallas.attention.mosaic.schedule import Part, locate_heads
+from kvjax.pallas.attention.mosaic.schedule import Part, Tile, locate_heads
 from kvjax.pallas.gpu_ops import MATRIX
 from kvjax.pallas.ragged import AttentionOptions
 
@@ -39,6 +39,10 @@ class Inputs(NamedTuple):
     span_ends: ops.Ref | None
     tree: ops.Ref | None
     """[T, words]: bit `i` of a row says whether it sees key `kv_len - 1 - i`."""
+    listed: ops.Ref | None
+    """For `Lists`, a bit for each entry of the table: whether it is a key."""
+    list_ends: ops.Ref | None
+    """For `Lists`, where each row's last key ends."""
 
 
 class Outputs(NamedTuple):
@@ -79,16 +83,9 @@ class Softmax:
         self._slopes = self._by_head(inputs.alibi_slopes, None)
 
     def indices(self, first_token: Array, rows: Array, packed: int | None = None) -> Array:
-        """For `rows` of the tile, indices into an array of tokens by heads, or -1 for none.
-
-        With `packed`, only the rows of that one among the packed KV heads have an index.
-        """
-        config = self._config
-        token, head, real = self._locate(rows)
-        if packed is not None and config.pack > 1:
-            kv_head = lax.div(head, jnp.int32(config.group // config.pack))
-            real &= lax.rem(kv_head, jnp.int32(config.pack)) == packed
-        return jnp.where(real, (first_token + token) * config.num_heads + head, -1)
+        """`query_indices`, as if the tile started at this token."""
+        tile = self._part.tile._replace(token=first_token)
+        return query_indices(self._config, tile, rows, packed)
 
     def start(self, num_rows: int, num_columns: int) -> State:
         peak, total = ops.full((num_rows,), NO_KEYS, MATRIX), ops.full((num_rows,), 0, MATRIX)
@@ -98,8 +95,13 @@ class Softmax:
             total = jnp.where(peak > NO_KEYS, total + 1, total)
         return State(peak, total, ops.full((num_rows, num_columns), 0, MATRIX))
 
-    def weigh(self, block: Array, scores: Array, state: State) -> tuple[Array, Array, Array, Array]:
-        """The block's weights, the decay of the earlier ones, and the new peak and total."""
+    def weigh(
+        self, block: Array, scores: Array, state: State, slack: int = 0
+    ) -> tuple[Array, Array, Array, Array]:
+        """The block's weights, the decay of the earlier ones, and the new peak and total.
+
+        A peak stays, and so its decay is 1, until a weight would pass `2 ** slack`.
+        """
         scale, cap, size = self._scale, self._options.soft_cap, self._config.block
         first_key = self._part.first_key + block * size
         if cap is not None:
@@ -111,7 +113,11 @@ class Softmax:
             bias = _by_column(self._slopes, size) * distance.astype(jnp.float32)
             scores, scale = scores * _by_column(scale, size) - bias, 1.0
         scores, scale = self._mask(first_key, scores), scale * _LOG2_E
-        peak = jnp.maximum(state.peak, scores.max(axis=1) * scale)
+        peak = scores.max(axis=1) * scale
+        if slack:
+            peak = jnp.where(peak > state.peak + slack, peak, state.peak)
+        else:
+            peak = jnp.maximum(state.peak, peak)
         weights = jnp.exp2(scores * _by_column(scale, size) - _by_column(peak, size))
         decay = jnp.exp2(state.peak - peak)
         return weights, decay, peak, state.total * decay + weights.sum(axis=1)
@@ -150,12 +156,7 @@ class Softmax:
             ops.scatter(outputs.log_total, rows, state.peak + jnp.log2(total), MATRIX)
 
     def _locate(self, rows: Array) -> tuple[Array, Array, Array]:
-        """For each of `rows`: its token in the tile, its head, and whether it is a real query."""
-        config = self._config
-        heads, (kv_head, first) = jnp.int32(config.tile_heads), locate_heads(config)
-        token, in_group = lax.div(rows, heads), first + lax.rem(rows, heads)
-        real = (token < self._part.tile.num_tokens) & (in_group < config.group)
-        return token, kv_head * config.group + in_group, real
+        return _locate(self._config, self._part.tile, rows)
 
     def _by_head(self, numbers: ops.Ref | None, default: Any) -> Any:
         """Each row's own number, or a scalar if all heads have the same one."""
@@ -168,6 +169,7 @@ class Softmax:
     def _mask(self, first_key: Array, scores: Array) -> Array:
         tile, options, size = self._part.tile, self._options, self._config.block
         tree, span_ends = self._inputs.tree, self._inputs.span_ends
+        listed = self._listed(first_key)
 
         def hide() -> Array:
             token = self._locate(self._tile_rows(MATRIX))[0]
@@ -185,6 +187,10 @@ class Softmax:
                 bit = tile.kv_len - 1 - 32 * word - first_key - column
                 allowed = lax.shift_right_logical(_by_column(bits, size), bit & 31) & 1
                 visible &= (allowed == 1) | (bit < 0) | (bit > 31)
+            for word, bits in enumerate(listed):
+                bit = column - 32 * word
+                allowed = lax.shift_right_logical(column * 0 + bits, bit & 31) & 1
+                visible &= (allowed == 1) | (bit < 0) | (bit > 31)
             return jnp.where(visible, scores, -jnp.inf)
 
         # Most blocks are visible to all of the tile, and skip this.
@@ -194,7 +200,38 @@ class Softmax:
         is_edge = first_key + size > seen_by_all
         if options.is_local:
             is_edge |= first_key < options.first_visible(tile.position + tile.num_tokens - 1)
+        for bits in listed:
+            is_edge |= bits != -1
         return lax.cond(is_edge, hide, lambda: scores)
+
+    def _listed(self, first_key: Array) -> list[Array]:
+        """The block's own words of `Inputs.listed`, if there is one."""
+        listed = self._inputs.listed
+        if listed is None:
+            return []
+        keys = [first_key + offset for offset in range(0, self._config.block, 32)]
+        words = [jnp.minimum(key >> 5, listed.shape[1] - 1) for key in keys]
+        return [listed[self._part.tile.row, word] >> (first_key & 31) for word in words]
+
+
+def query_indices(config: Config, tile: Tile, rows: Array, packed: int | None = None) -> Array:
+    """For `rows` of the tile, indices into an array of tokens by heads, or -1 for none.
+
+    With `packed`, only the rows of that one among the packed KV heads have an index.
+    """
+    token, head, real = _locate(config, tile, rows)
+    if packed is not None and config.pack > 1:
+        kv_head = lax.div(head, jnp.int32(config.group // config.pack))
+        real &= lax.rem(kv_head, jnp.int32(config.pack)) == packed
+    return jnp.where(real, (tile.token + token) * config.num_heads + head, -1)
+
+
+def _locate(config: Config, tile: Tile, rows: Array) -> tuple[Array, Array, Array]:
+    """For each of `rows`: its token in the tile, its head, and whether it is a real query."""
+    heads, (kv_head, first) = jnp.int32(config.tile_heads), locate_heads(config)
+    token, in_group = lax.div(rows, heads), first + lax.rem(rows, heads)
+    real = (token < tile.num_tokens) & (in_group < config.group)
+    return token, kv_head * config.group + in_group, real
 
 
 def log_sum_exp(peak: Array, total: Array) -> Array:

@@ -1,7 +1,7 @@
 """Attention for Hopper cards, on the copy engine (TMA) and warpgroup products (`wgmma`).
 
-`config` shapes the kernel, `kernel` and `consumer` are its body, and `sync` has the queues between
-its warpgroups.
+`config` shapes the kernel, `kernel`, `consumer` and `queries` are its body, and `sync` has the
+queues between its warpgroups.
 """
 
 from jax import Array

@@ -28,6 +28,7 @@ _BYTES_IN_FLIGHT = 128 * 1024
 """For each multiprocessor. More than this measured slower."""
 _MAX_STAGES = 8
 _TILE_COLUMNS = 64
+_SLACK = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,13 @@ class HopperConfig(Config):
     """...or its output's columns. The first of these computes the weights for both."""
     key_width: int
     value_width: int
-    """Of such a head in shared memory, where zeros pad it to a multiple of 64."""
+    """Of such a head in shared memory, where zeros pad it to a multiple of 32 or 64."""
     by_row: bool
     """Whether threads copy keys one by one, since pages or heads do not suit the TMA's tiles."""
+    query_stages: int
+    """With two, a tile's queries arrive during the tile before."""
+    slack: int
+    """Of the softmax's peaks. It spares most blocks the decay of a wide output."""
     overlaps: bool
     """Whether one block's softmax runs beside the product of the block before."""
 
@@ -53,6 +58,22 @@ class HopperConfig(Config):
         """Decoding is most of the work, so if registers allow, two take blocks in turn."""
         return 2 if self.code is not None and self.consumers == 1 else 1
 
+    @property
+    def rows_ahead(self) -> int:
+        """Rows of 64 coded values that a loader's registers hold of the keys, and of the values."""
+        return 384 if self.column_groups > 1 else 128 * self.loaders
+
+    @property
+    def registers(self) -> tuple[int, int, int]:
+        """For a thread of the first column group, of the second, and of a loader."""
+        if self.column_groups > 1 and self.code is not None:
+            return 216, 168, 120
+        if self.loaders > 1:
+            return 232, 232, 136
+        if self.consumers == 3:
+            return 160, 160, 32
+        return (224, 224, 56) if self.quantized or self.by_row else (232, 232, 40)
+
 
 def choose_config(
     q: Array, pages: KVPages, batch: RaggedBatch, options: AttentionOptions
@@ -64,9 +85,15 @@ def choose_config(
     invariant = options.batch_invariant
     pack = 1 if invariant else _choose_pack(q, pages, longest, shares_prefix)
     dims, kv_heads = (pages.head_dim, pages.v_head_dim), pages.num_kv_heads // pack
-    key_width, value_width = (round_up(dim, _TILE_COLUMNS) * pack for dim in dims)
+    widths = _widths(pages)
+    key_width, value_width = (width * pack for width in widths)
+    code = code_of(pages)
+    by_row = pages.page_size % TILE_ROWS != 0 or widths != dims or code is not None
     group, longest = num_heads // kv_heads, num_tokens if shares_prefix else longest
-    row_groups = 2 if longest * group > ROWS and key_width <= MAX_COLUMNS else 1
+    # A narrow head's softmax takes longer than its products, and leaves registers for a third.
+    is_narrow = max(key_width, value_width) <= 64 and not (quantized or by_row or invariant)
+    most_groups = 3 if is_narrow else 2 if key_width <= MAX_COLUMNS else 1
+    row_groups = min(math.ceil(longest * group / ROWS), most_groups)
     group_slices = math.ceil(group / (ROWS * row_groups))
     tile_heads = math.ceil(group / group_slices)
 
@@ -74,14 +101,16 @@ def choose_config(
     # Wide heads leave neither the registers nor the shared memory for two blocks of 128.
     block = 128 if token_width <= 320 and max(key_width, value_width) <= 192 else 64
     block_bytes = block * token_width * pages.dtype.itemsize
-    room = _SHARED_MEMORY_BYTES - row_groups * ROWS * key_width * 2 - quantized * 2 * block_bytes
+    query_bytes = row_groups * ROWS * key_width * 2
+    room = _SHARED_MEMORY_BYTES - query_bytes - quantized * 2 * block_bytes
     column_groups = -(-pages.v_head_dim // MAX_COLUMNS)
     if column_groups > 1:
         room -= ROWS * block * 2 + 1024  # The weights that one passes on, and numbers by row.
-    code = code_of(pages)
     in_flight = room if code else _BYTES_IN_FLIGHT // row_groups
-    by_row = pages.page_size % TILE_ROWS != 0 or _is_padded(pages) or code is not None
-    is_tall = row_groups > 1 and not invariant
+    stages = min(room // block_bytes, max(in_flight // block_bytes, 2), _MAX_STAGES)
+    # Overlap holds two blocks at once, which stalls a single widened stage or MLA's two stages,
+    # and for which three warpgroups lack the registers.
+    can_overlap = not quantized and not pages.is_latent and row_groups < 3
     return HopperConfig(
         num_heads=num_heads,
         pack=pack,
@@ -97,7 +126,9 @@ def choose_config(
         piece=1 if by_row else math.gcd(pages.page_size, block // WARPS),
         by_row=by_row,
         page_size=pages.page_size,
-        stages=min(room // block_bytes, max(in_flight // block_bytes, 2), _MAX_STAGES),
+        stages=stages,
+        slack=_SLACK if value_width > 128 else 0,
+        query_stages=2 if room - stages * block_bytes >= query_bytes else 1,
         workers=max(targets.card().multiprocessors // (kv_heads * group_slices), 1),
         sources=find_sources(pages, pack),
         code=code,
@@ -106,8 +137,7 @@ def choose_config(
         invariant=invariant,
         rereads_keys=batch.max_query_len > ROWS * row_groups // tile_heads,
         dtype=product_type(q, pages),
-        # It holds two blocks at once, which stalls a single widened stage or MLA's two stages.
-        overlaps=not quantized and not pages.is_latent and (is_tall or token_width <= 256),
+        overlaps=can_overlap and (token_width <= 256 or (row_groups > 1 and not invariant)),
     )
 
 
@@ -117,7 +147,8 @@ def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) ->
     Their keys are then read in longer runs, and a softmax serves more bytes. But there are more
     workers to each head, and so more parts to merge, which a small batch feels.
     """
-    if _is_padded(pages) or pages.layout in ("packed", "joined"):
+    is_ragged = pages.head_dim % _TILE_COLUMNS or pages.v_head_dim % _TILE_COLUMNS
+    if is_ragged or pages.layout in ("packed", "joined"):
         return 1
     is_small = len(q) * pages.num_kv_heads < 64
     width = MAX_COLUMNS // 2 if is_small or shares_prefix else MAX_COLUMNS
@@ -127,5 +158,10 @@ def _choose_pack(q: Array, pages: KVPages, longest: int, shares_prefix: bool) ->
     return max((pack for pack in fitting if pages.num_kv_heads % pack == 0), default=1)
 
 
-def _is_padded(pages: KVPages) -> bool:
-    return bool(pages.head_dim % _TILE_COLUMNS or pages.v_head_dim % _TILE_COLUMNS)
+def _widths(pages: KVPages) -> tuple[int, int]:
+    """Of a key and a value in shared memory. Tiles of half the width serve if both can use them."""
+    dims = pages.head_dim, pages.v_head_dim
+    key, value = (round_up(dim, _TILE_COLUMNS // 2) for dim in dims)
+    if key == value and pages.dtype.itemsize == 2 and not pages.is_latent:
+        return key, value
+    return round_up(key, _TILE_COLUMNS), round_up(value, _TILE_COLUMNS)

@@ -5,6 +5,8 @@ copies. These take one arrival a warp for a whole block.
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +14,7 @@ import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import arith, llvm, nvvm
@@ -27,6 +30,12 @@ _COPY_VECTOR = """{
     setp.lt.s64 absent, $1, 0;
     selp.b64 source, $2, $1, absent;
     cp.async.cg.shared.global.L2::128B [$0], [source], 16, absent;
+}"""
+_VOTE = """{
+    .reg .pred p;
+    setp.ne.b32 p, $1, 0;
+    vote.sync.any.pred p, p, 0xffffffff;
+    selp.b32 $0, 1, 0, p;
 }"""
 _COPY_PIECE = """{
     .reg .pred once;
@@ -64,7 +73,7 @@ class Queue:
 
     buffer: Ref
     barriers: Ref
-    first_stage: int
+    first_stage: Any
     """How many stages the queues before this one have in `barriers`."""
     readers: int
     by_row: bool = False
@@ -75,6 +84,17 @@ class Queue:
             first = 2 * (self.first_stage + stage)
             init_barrier(self.barriers, first, WARPS)
             init_barrier(self.barriers, first + 1, WARPS * self.readers)
+
+    def section(self, number: Any, stages: int) -> "Queue":
+        """A queue of its own, out of that many of the stages."""
+        buffer = self.buffer.at[pl.ds(number * stages, stages)]
+        return dataclasses.replace(
+            self, buffer=buffer, first_stage=self.first_stage + number * stages
+        )
+
+    def stage(self, count: Array, offset: Any = 0) -> Ref:
+        """A block that is known to have arrived."""
+        return self.buffer.at[self._locate(count)[0] + offset]
 
     def reserve(self, count: Array) -> Ref:
         """Wait until the block's stage is free to write."""
@@ -98,8 +118,13 @@ class Queue:
         stage, full, _ = self._locate(count)
         copy_pieces(pool, self.buffer, self.barriers, (stage, full, column, read_once), rows)
 
-    def fetch_rows(self, count: Array, pool: Ref, rows: Array, column: Array, width: int) -> None:
-        """Like `fetch`, for shapes that do not suit the TMA. `rows` is held in `copy_layout`."""
+    def fetch_rows(
+        self, count: Array, pool: Ref, rows: Sequence[Array], column: Array, width: int
+    ) -> None:
+        """Like `fetch`, for shapes that do not suit the TMA.
+
+        Each of `rows`, which are held in `copy_layout`, fills an equal section of the columns.
+        """
         target = (self._locate(count)[1], column)
         copy_rows(pool, self.reserve(count), self.barriers, target, rows, width)
 
@@ -199,36 +224,47 @@ def copy_pieces(
     start(pool, buffer, barriers, *scalars, *tile_rows)
 
 
-def copy_layout(dtype: Any) -> ops.Layout:
-    """16 bytes a thread, in runs of 64 elements."""
+def copy_layout(dtype: Any, width: int) -> ops.Layout:
+    """16 bytes a thread, in runs of 64 elements, or of 32 if the width has no others."""
     elements = 16 // np.dtype(dtype).itemsize
-    return ops.row_layout(64 // elements, elements)
+    return ops.row_layout(math.gcd(width, 64) // elements, elements)
 
 
 def copy_rows(
-    pool: Ref, block: Ref, barriers: Ref, target: tuple[Array, ...], rows: Array, width: int
+    pool: Ref,
+    block: Ref,
+    barriers: Ref,
+    target: tuple[Array, ...],
+    rows: Sequence[Array],
+    width: int,
 ) -> None:
     """Start each thread's copies, and arrive. Rows out of range and spare columns are zeros."""
     barrier, column = target
-    shape, layout = block.shape, copy_layout(block.dtype)
-    transforms, by_row = _transforms(shape[1], block.dtype), layout.reduce(1)
-    refs = (ops.INPUT, plgpu.RefType(transforms), plgpu.RefType())
+    shape = block.shape[0], block.shape[1] // len(rows)
+    layout, transforms = (
+        copy_layout(block.dtype, shape[1]),
+        _transforms(block.shape[1], block.dtype),
+    )
+    by_row = layout.reduce(1)
 
-    @plgpu.inline_mgpu(arg_types=(*refs, SCALAR, by_row, by_row))
-    def start(_: Any, pool: Any, block: Any, barriers: Any, barrier: Any, *where: Any) -> None:
-        rows, column = where
+    @plgpu.inline_mgpu(arg_types=(ops.INPUT, plgpu.RefType(transforms), by_row, by_row))
+    def start(_: Any, pool: Any, section: Any, rows: Any, column: Any) -> None:
         sources = ops.element_addresses([pool], rows, column, shape, layout, width)
-        i32 = int_type(32)
         fallback = llvm.ptrtoint(int_type(64), mgpu_utils.memref_ptr(pool))
         swizzle = transforms[1].swizzle
-        for get, *_, target in sources.transfer_tiled(block, swizzle, sources.layout, shape, False):
+        for get, *_, to in sources.transfer_tiled(section, swizzle, sources.layout, shape, False):
             source = ops.first_element(get(sources.registers))
-            ptx(_COPY_VECTOR, "r,l,l", llvm.ptrtoint(i32, target), source, fallback)
-        # This holds the phase open until the thread's copies are done. It is no arrival.
-        pointer = llvm.ptrtoint(i32, _barrier(barriers, _value(barrier)).get_ptr())
+            ptx(_COPY_VECTOR, "r,l,l", llvm.ptrtoint(int_type(32), to), source, fallback)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR))
+    def hold(_: Any, barriers: Any, barrier: Any) -> None:
+        """Keep the phase open until the thread's copies are done. This is no arrival."""
+        pointer = llvm.ptrtoint(int_type(32), _barrier(barriers, _value(barrier)).get_ptr())
         ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", "r", pointer)
 
-    start(pool, block, barriers, barrier, rows, rows * 0 + column)
+    for number, own in enumerate(rows):
+        start(pool, block.at[:, pl.ds(number * shape[1], shape[1])], own, own * 0 + column)
+    hold(barriers, barrier)
     arrive(barriers, barrier)
 
 
@@ -241,6 +277,19 @@ def warp_index() -> Array:
         return mgpu.FragmentedArray.splat(index, (), is_signed=True)
 
     return read()
+
+
+def any_in_warp(by_row: Array) -> Array:
+    """Whether a condition holds for any of the warp's rows of a `MATRIX`."""
+    result = plgpu.ShapeDtypeStruct((), jnp.int32, layout=SCALAR)
+
+    @plgpu.inline_mgpu(arg_types=(ops.MATRIX.reduce(1),), return_type=result)
+    def vote(_: Any, by_row: Any) -> Any:
+        own = functools.reduce(arith.ori, map(ops.first_element, by_row.registers.flat))
+        found = ptx(_VOTE, "=r,r", own, result=int_type(32))
+        return mgpu.FragmentedArray.splat(found, (), is_signed=True)
+
+    return vote(by_row.astype(jnp.int32)) != 0
 
 
 def fence_stores() -> None:
