@@ -2,8 +2,8 @@
 
     python -m benchmarks.tiers [--json FILE] [--folder DIR] [--no-model]
 
-Copies are timed through `Tiers.sync`, bookkeeping included, for pages that are shuffled on the
-device and on the host. The model has Llama-3-8B's shape and random weights.
+Copies are timed through `Tiers.sync`, bookkeeping included and without staging, for pages that are
+shuffled on the device and on the host. The model has Llama-3-8B's shape and random weights.
 """
 
 import argparse
@@ -77,7 +77,7 @@ class Copies:
 
     def __init__(self, plan: kvjax.Plan) -> None:
         self.manager, self.cache = kvjax.CacheManager(plan), kvjax.KVCache.create(plan)
-        self.tiers = kvjax.Tiers(self.manager, self.cache, host_ratio=1)
+        self.tiers = kvjax.Tiers(self.manager, self.cache, host_ratio=1, staging_memory=0)
         self.cache = self.tiers.warm_up(self.cache)
         for ledger in self.tiers._tiering.index.ledgers:
             ledger.free.assign(rng.permutation(ledger.free.peek()))
