@@ -3,6 +3,7 @@
 import functools
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from kvjax.errors import InvalidArgumentError, OutOfStepError, UnsupportedError
 from kvjax.manager import StepInputs
-from kvjax.planning.buckets import record_size
+from kvjax.planning.buckets import Bucket, record_size
 from kvjax.planning.limits import check_int
 from kvjax.planning.plans import Plan
 from kvjax.pools import attention, records
@@ -25,16 +26,18 @@ from kvjax.torch_compat.views import TorchKVCache
 
 
 class _StepInJax:
-    """What all the calls of one step share, since handing an array to JAX is slow."""
+    """What all the calls of one step share, since a call's time on the host bounds its speed."""
 
     def __init__(self, views: TorchKVCache, batch: TorchBatch) -> None:
-        self.device = device = views.memory.arrays()[0].device
-        self.inputs = jax.device_put(batch.inputs, device)
+        self._plan, self._bucket = views.memory.jax_plan, batch.inputs.bucket
+        self._device = device = views.memory.arrays()[0].device
+        self.packed = jax.device_put(batch.inputs.packed, device)
         self.record = records.to_device(views.record, record_size(views.plan.platform), device)
         self.order, self.lock = StreamOrder(device), threading.Lock()
-        (self.num_tokens,), self._room = batch.positions.shape, batch.inputs.bucket.num_tokens
-        self._torch_device = views.device
+        (self.num_tokens,), self._torch_device = batch.positions.shape, views.device
+        self._examples = _examples(self._plan)
         self._staged: dict[Any, tuple[Tensor, jax.Array]] = {}
+        self._programs: dict[Any, Callable[..., Any]] = {}
 
     def stage(
         self, name: str, tensor: Any, stream: Any, by_token: bool = False, number: int = 0
@@ -43,7 +46,7 @@ class _StepInJax:
 
         The next call on `stream` may overwrite that memory, since the stream waits for each result.
         """
-        count = self.num_tokens
+        count, room = self.num_tokens, self._bucket.num_tokens
         if by_token and (not isinstance(tensor, Tensor) or tensor.shape[:1] != (count,)):
             raise InvalidArgumentError(
                 f"{name} must be a tensor with a row for each of the step's {count} tokens, "
@@ -51,14 +54,24 @@ class _StepInJax:
             )
         key = name, number, tensor.shape, tensor.dtype, stream
         if (found := self._staged.get(key)) is None:
-            shape = (self._room, *tensor.shape[1:]) if by_token else tensor.shape
+            shape = (room, *tensor.shape[1:]) if by_token else tensor.shape
             whole, array = empty_in_both(shape, tensor.dtype, self._torch_device)
-            if by_token and count < self._room:
+            if by_token and count < room:
                 whole[count:] = 0 if whole.is_floating_point() else -1
                 whole = whole[:count]
             found = self._staged[key] = whole, array
         found[0].copy_(tensor.detach() if tensor.requires_grad else tensor)
         return found[1]
+
+    def program(self, layer: int, arrays: dict[str, Any], static: list[Any]) -> Callable[..., Any]:
+        """The jitted function for these options. The layer joins `arrays`, if it can be traced."""
+        if (example := self._examples[layer]) is None:
+            key = (*static, ("layer", layer))
+        else:
+            key, arrays["layer"] = (*static, ("group", example)), _on_device(layer, self._device)
+        if (found := self._programs.get(key)) is None:
+            found = self._programs[key] = _program(self._plan, self._bucket, key)
+        return found
 
 
 _steps: weakref.WeakKeyDictionary[TorchBatch, _StepInJax] = weakref.WeakKeyDictionary()
@@ -75,12 +88,12 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
         OutOfStepError: `batch` is not that of the last step that began on `views`.
     """
     _check(q, views, batch)
-    plan = views.memory.jax_plan
-    layer = check_int("layer", layer, 0, len(plan.routes) - 1)
+    layer = check_int("layer", layer, 0, len(views.plan.routes) - 1)
     if (step := _steps.get(batch)) is None:
         step = _steps[batch] = _StepInJax(views, batch)
     with step.lock:
-        stream = step.order.torch_stream()
+        order, count = step.order, step.num_tokens
+        stream = order.torch_stream()
         arrays: dict[str, Any] = {"q": step.stage("q", q, stream, by_token=True)}
         static = []
         for name, value in options.items():
@@ -90,17 +103,16 @@ def attend(q: Tensor, views: TorchKVCache, layer: int, batch: TorchBatch, **opti
                 arrays[name] = jax.tree.unflatten(by_role, staged)
             elif isinstance(value, Tensor):
                 arrays[name] = step.stage(name, value, stream)
+            elif hasattr(value, "shape") and type(value).__hash__ is None:
+                raise InvalidArgumentError(f"{name} must be a tensor, not {type(value).__name__}.")
             else:
                 static.append((name, tuple(value) if type(value) is list else value))
-        if (example := _example(plan, layer)) is None:
-            static.append(("layer", layer))
-        else:
-            arrays["layer"] = _on_device(layer, step.device)
-            static.append(("group", example))
-        leaves = [*views.memory.arrays(), step.record]
-        step.order.hold_jax_behind(stream)  # For the arguments, and for writes to the pools.
-        result = _attend(leaves, step.inputs, arrays, plan, tuple(static))
-        return jax.tree.map(lambda x: step.order.copy_rows(x, step.num_tokens, stream), result)
+        program = step.program(layer, arrays, static)
+        order.hold_jax_behind(stream)  # For the arguments, and for writes to the pools.
+        result = program(views.memory.arrays(), step.record, step.packed, arrays)
+        if isinstance(result, (tuple, list)):
+            return tuple(order.copy_rows(each, count, stream) for each in result)
+        return order.copy_rows(result, count, stream)
 
 
 @functools.cache
@@ -108,22 +120,30 @@ def _on_device(number: int, device: jax.Device) -> jax.Array:
     return jax.device_put(number, device)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4))
-def _attend(
-    leaves: list[jax.Array], inputs: StepInputs, arrays: dict[str, Any], plan: Plan, static: Any
-) -> Any:
-    cache = jax.tree.unflatten(cache_structure(plan), leaves)
-    batch = describe_step(plan, cache.tables, cache.record, inputs.unpack(), inputs.bucket)
-    return attention.attend(cache=cache, batch=batch, **arrays, **dict(static))
+@functools.lru_cache(maxsize=4096)
+def _program(plan: Plan, bucket: Bucket, static: Any) -> Callable[..., Any]:
+    """These are not static arguments of one function, since JAX would compare them in each call."""
+
+    def torch_attend(leaves: Any, record: jax.Array, packed: jax.Array, arrays: Any) -> Any:
+        cache = jax.tree.unflatten(cache_structure(plan), [*leaves, record])
+        fields = StepInputs(packed, bucket).unpack()
+        batch = describe_step(plan, cache.tables, cache.record, fields, bucket)
+        return attention.attend(cache=cache, batch=batch, **arrays, **dict(static))
+
+    return jax.jit(torch_attend)
 
 
-@functools.lru_cache(maxsize=1024)
-def _example(plan: Plan, layer: int) -> int | None:
-    """The first of the layers that share this one's groups, if one program can serve them all."""
-    places = [{(at.group, at.pool) for at in routes.values()} for routes in plan.routes]
-    peers = [each for each, own in enumerate(places) if own & places[layer]]
-    kinds = {(plan.layers[each], frozenset(places[each])) for each in peers}
-    return peers[0] if len(kinds) == 1 else None
+@functools.lru_cache(maxsize=64)
+def _examples(plan: Plan) -> list[int | None]:
+    """By layer, the first of those that share its groups, if one program can serve them all."""
+    places = [frozenset((at.group, at.pool) for at in routes.values()) for routes in plan.routes]
+
+    def example(layer: int) -> int | None:
+        peers = [each for each, own in enumerate(places) if own & places[layer]]
+        kinds = {(plan.layers[each], places[each]) for each in peers}
+        return peers[0] if len(kinds) == 1 else None
+
+    return list(map(example, range(len(places))))
 
 
 def _check(q: Tensor, views: TorchKVCache, batch: TorchBatch) -> None:

@@ -36,7 +36,7 @@ class StreamOrder:
         """The first rows of a result in torch's own memory. `stream` waits for JAX to make it."""
         name = None if stream is None else stream.cuda_stream or _DLPACK_DEFAULT_STREAM
         rows = torch.from_dlpack(array.__dlpack__(stream=name))
-        copy = (rows if len(rows) == count else rows[:count]).clone()
+        copy = (rows if rows.shape[0] == count else rows[:count]).clone()
         self.hold_jax_behind(stream)  # JAX reuses the array's memory as soon as it is dropped.
         return copy
 

@@ -52,8 +52,9 @@ def test_chunks_and_decode_from_the_inputs_alone(layers, programs, owner):
     views = lease.views if owner == "jax" else TorchKVCache.create(plan, device=DEVICE)
     seqs = [manager.admit(range(start, start + 20)) for start in (0, 50)]
     distance = torch.arange(20)[:, None] - torch.arange(20)
-    attention._attend.clear_cache()
-    for number, counts in enumerate([(7, 2), (11, 9), (1, 1)]):
+    attention._program.cache_clear()
+    buckets = set()
+    for counts in [(7, 2), (11, 9), (1, 1)]:
         spans = [
             slice(s.num_computed, s.num_computed + n) for s, n in zip(seqs, counts, strict=True)
         ]
@@ -73,7 +74,8 @@ def test_chunks_and_decode_from_the_inputs_alone(layers, programs, owner):
             out = attend(q, views, layer, batch)
             torch.testing.assert_close(out, torch.cat(expected), atol=2e-3, rtol=0)
         manager.commit(step)
-        assert number or attention._attend._cache_size() == programs
+        buckets.add(step.bucket)
+        assert attention._program.cache_info().currsize == programs * len(buckets)
     lease.close().check(manager if owner == "jax" else None)
 
 
@@ -108,6 +110,8 @@ def test_mistakes_are_named():
         attend(q[:5], views, 0, batch)
     with pytest.raises(kvjax.InvalidArgumentError, match="layer"):
         attend(q, views, 2, batch)
+    with pytest.raises(kvjax.InvalidArgumentError, match="sinks must be a tensor, not ndarray"):
+        attend(q, views, 0, batch, sinks=torch.zeros(4).numpy())
     with pytest.raises(kvjax.UnsupportedError, match="no_grad"):
         attend(q.clone().requires_grad_(), views, 0, batch)
     with pytest.raises(kvjax.InvalidArgumentError, match="another plan"):
