@@ -1,4 +1,4 @@
-"""transformers' `generate` through the bridge, against the same on its own `DynamicCache`.
+"""Greedy decoding in transformers through the bridge, against the same on its own `DynamicCache`.
 
 The model is a Llama with random weights: the shape of Llama 3 8B on a GPU, and of SmolLM2 135M on
 CPU. Each speed is the peer's time over the bridge's. A decode's time is that of all its tokens, and
@@ -11,6 +11,7 @@ import json
 import os
 import statistics
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -45,26 +46,37 @@ def build(num_layers: int | None) -> Any:
     dtype = torch.bfloat16 if device == "cuda" else torch.float32
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-    model.generation_config.eos_token_id = None
     return model.eval()
 
 
-def generate(model: Any, ids: Any, num_tokens: int, bridge: Any = None) -> tuple[float, float]:
-    """The seconds until the first token, and for each later one."""
-    firsts: list[float] = []
+def passes(model: Any, ids: Any, num_tokens: int, given: dict[str, Any]) -> Iterator[float]:
+    """Makes the calls that `generate` would. Yields the seconds of the prompt and each token."""
+    import torch
 
-    def note_first_token(_: Any, scores: Any) -> Any:
-        if not firsts:
-            firsts.append(clock())
-        return scores
+    mask = (ids != 0).long()
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    for _ in range(num_tokens + 1):
+        start = clock()
+        with torch.no_grad():
+            inputs = {"attention_mask": mask, "position_ids": positions, "logits_to_keep": 1}
+            ids = model(input_ids=ids, use_cache=True, **inputs, **given).logits.argmax(-1)
+        mask, positions = torch.cat([mask, mask[:, -1:]], 1), positions[:, -1:] + 1
+        yield clock() - start
 
-    given = {} if bridge is None else {bridge.keyword: bridge.new_cache()}
-    options = {"max_new_tokens": num_tokens + 1, "logits_processor": [note_first_token]}
+
+def race(model: Any, ids: Any, num_tokens: int, bridge: Any) -> dict[str, tuple[float, float]]:
+    """The bridge's seconds and the peer's. They take turns, since a host's speed drifts."""
+    from transformers import DynamicCache
+
+    caches = bridge.new_cache(), DynamicCache(config=model.config)
+    runs = [passes(model, ids, num_tokens, {bridge.keyword: cache}) for cache in caches]
+    prompt, *tokens = zip(*runs, strict=True)
     start = clock()
-    model.generate(ids, attention_mask=(ids != 0).long(), do_sample=False, **options, **given)
-    for cache in given.values():
-        cache.reset()
-    return firsts[0] - start, (clock() - firsts[0]) / num_tokens
+    caches[0].reset()
+    storing = (clock() - start) / num_tokens
+    bridge.manager.invalidate()
+    ours, theirs = map(statistics.mean, zip(*tokens, strict=True))
+    return {"cold_prefill": prompt, "decode": (ours + storing, theirs)}
 
 
 def measure(model: Any, case: str, num_tokens: int, rounds: int) -> dict[str, Any]:
@@ -78,16 +90,13 @@ def measure(model: Any, case: str, num_tokens: int, rounds: int) -> dict[str, An
     if case.endswith("~"):
         ids[torch.arange(length) < torch.linspace(0, length // 2, num_rows)[:, None]] = 0
     ids, room = ids.to(model.device), num_rows * (length + num_tokens + 32)
-    ours, theirs = [], []
     with TransformersBridge.create(model, max_total_tokens=room) as bridge:
         # On a GPU, the first round compiles cuDNN's attention for each length.
-        for _ in range(rounds + model.device.type.startswith("cuda")):
-            theirs.append(generate(model, ids, num_tokens))
-            ours.append(generate(model, ids, num_tokens, bridge))
-            bridge.manager.invalidate()
+        count = rounds + model.device.type.startswith("cuda")
+        timed = [race(model, ids, num_tokens, bridge) for _ in range(count)][-rounds:]
     results = {}
-    for part, name in enumerate(("cold_prefill", "decode")):
-        pairs = [(a[part], b[part]) for a, b in zip(ours, theirs, strict=True)][-rounds:]
+    for name in timed[0]:
+        pairs = [each[name] for each in timed]
         results[name] = {
             "bridge_ms": round(1e3 * statistics.median(a for a, _ in pairs), 2),
             "dynamic_cache_ms": round(1e3 * statistics.median(b for _, b in pairs), 2),

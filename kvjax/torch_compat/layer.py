@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,13 @@ from kvjax.pools.routing import find_route, first_scale_row
 from kvjax.torch_compat.array_ops import TORCH_OPS, bits
 from kvjax.torch_compat.checks import check_ids, check_rows
 from kvjax.torch_compat.memory import Memory
+
+
+class Places(NamedTuple):
+    """Slots that were checked and taken apart once, for all the layers of a pool."""
+
+    page: Tensor
+    offset: Tensor
 
 
 class LayerView:
@@ -50,13 +57,15 @@ class LayerView:
             return None
         return self._memory.leaf((self.route.pool, "scales"))[self.scale_row]
 
-    def locate(self, name: str, slots: Any) -> tuple[Tensor, Tensor]:
+    def locate(self, name: str, slots: Any) -> Places:
         """The page of each slot in the argument `name`, and its place in that page."""
+        if type(slots) is Places:
+            return slots
         layout = self.layout
         if layout.format.is_state:
             raise InvalidArgumentError(f"{self.label} holds state, not tokens. Use pages().")
         ids = check_ids(name, slots, layout.num_pages * layout.page_size, self._memory.device)
-        return ids // layout.page_size, ids % layout.page_size
+        return Places(ids // layout.page_size, ids % layout.page_size)
 
     def write(self, slots: Any, values: Mapping[str, Any]) -> None:
         """Store rows `[T, *field.shape]`, by field, in `slots [T]`."""
@@ -64,9 +73,10 @@ class LayerView:
         if page.ndim != 1:
             raise InvalidArgumentError(f"slots must be [T], not {list(page.shape)}.")
         encoded: dict[str, Tensor] = {}
+        count = page.shape[0]
         for name, x in values.items():
             field = self.layout.field(name)
-            rows = check_rows(name, x, (len(page), *field.shape), self._memory.device)
+            rows = check_rows(name, x, (count, *field.shape), self._memory.device)
             # Rows that already have the pool's fp8 type were scaled by the caller.
             own_type = field.number.kernel_dtype
             is_scaled = own_type is not None and TORCH_OPS.has_dtype(rows, own_type)
@@ -76,7 +86,8 @@ class LayerView:
             widths = self.layout.buffer(name).sections
             pieces = rows.split(list(widths), -1) if widths else [rows]
             for section, piece in zip(sections, pieces, strict=True):
-                bits(section)[page, offset] = _reshaped(bits(piece), len(page), *section.shape[2:])
+                stored = _reshaped(bits(piece), count, *section.shape[2:])
+                bits(section).index_put_((page, offset), stored)
 
     def read(self, slots: Any, name: str) -> Tensor:
         """A copy of a field's rows as numbers: `[*slots.shape, *field.shape]`."""

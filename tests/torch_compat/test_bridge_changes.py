@@ -12,6 +12,7 @@ pytest.importorskip("transformers")
 import kvjax
 from kvjax import InvalidArgumentError, SequenceError, UnsupportedError
 from kvjax.torch_compat import TorchKVCache, TorchPages, TransformersBridge
+from kvjax.torch_compat.hf.fingerprint import Snapshot
 from tests.support.torch_caches import DEVICE
 from tests.support.torch_models import generate, make_bridge, padded, tiny_model, tokens
 
@@ -324,3 +325,22 @@ def test_prompt_tuning_is_refused_at_create(model):
     config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(UnsupportedError, match="prefix tuning"):
         make_bridge(peft.get_peft_model(model, config))
+
+
+def test_the_digest_that_names_stored_pages_stays_the_same():
+    module, values = torch.nn.Module(), torch.arange(15000.0, device=DEVICE)
+    weights = {"plain": values, "turned": values.view(300, 50).T, "gaps": values[::2]}
+    weights |= {"odd": values.half()[1:], "small": values[:5], "empty": values[:0]}
+    for name, weight in (weights | {"meta": values.to("meta")}).items():
+        module.register_buffer(name, weight)
+    assert Snapshot(module).digest() == "02729793700212381a7144d7dc2b289a"
+
+
+def test_a_layer_whose_heads_change_under_a_cache_is_refused(model):
+    ids = padded([PROMPT])["input_ids"]
+    with make_bridge(model) as bridge, torch.no_grad():
+        model(ids, **{bridge.keyword: (cache := bridge.new_cache())})
+        update = cache.layers[0].update
+        cache.layers[0].update = lambda k, v, *_, **__: update(k[:, :1], v[:, :1])
+        with pytest.raises(UnsupportedError, match="does not go with its earlier columns"):
+            model(ids[:, :1], **{bridge.keyword: cache})

@@ -3,8 +3,11 @@
 import copy
 import gc
 import pickle
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -151,9 +154,23 @@ def test_a_dropped_cache_keeps_only_the_columns_that_the_pool_lacks():
     model = tiny_model("Llama")
     with make_bridge(model) as bridge:
         generate(model, [PROMPT], cache := bridge.new_cache(), max_new_tokens=3)
-        keys = cache.rows.working[0, "k"]
+        columns = cache.rows.working[0, ("k", "v")]
         del cache
-        assert (left := keys.view(23, 25)).untyped_storage().nbytes() == left.nbytes
+        keys, values = columns.views(23, 25)
+        assert keys.untyped_storage().nbytes() == keys.nbytes + values.nbytes
+
+
+@pytest.mark.slow
+def test_a_program_may_end_while_a_cache_is_in_use():
+    program = """
+from tests.support.torch_models import generate, make_bridge, tiny_model
+model = tiny_model("Llama")
+bridge = make_bridge(model)
+generate(model, [[3, 4, 5]], cache := bridge.new_cache(), max_new_tokens=3)
+"""
+    command, root = [sys.executable, "-c", program], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    assert (done.returncode, "Traceback" in done.stderr) == (0, False), done.stderr
 
 
 def test_a_cache_goes_on_outside_inference_mode():

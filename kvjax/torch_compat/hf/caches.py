@@ -19,6 +19,8 @@ class Owner(Protocol):
     model: Any
     module: torch.nn.Module
     """The part of the model that is given the token ids."""
+    parameters: list[str]
+    """Those of its `forward`."""
 
     def run(self, cache: "PagedCache", forward: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         """Do what `forward(**kwargs)` would with transformers' own cache."""

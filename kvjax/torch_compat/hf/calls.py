@@ -1,7 +1,6 @@
 """Reads what a forward call asks for out of its arguments, and cuts them down to fewer tokens."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,8 @@ TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
 _UNDERSTOOD = {"input_ids", "attention_mask", "position_ids", "labels", "logits_to_keep"}
 _HARMLESS = {"use_cache", "return_dict", "num_items_in_batch", "is_first_iteration"}
 _PER_TOKEN_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+_MAY_HAVE_DATA = _UNDERSTOOD.union(_ENCODER_INPUTS, _HARMLESS)
+_KNOWN = _MAY_HAVE_DATA.union(TOKEN_TYPES, _PER_TOKEN_OUTPUTS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,9 +50,17 @@ class Call:
     def private(self) -> "Call":
         return dataclasses.replace(self.unsplit(), is_private=True)
 
-    @functools.cached_property
+    @property
     def lens(self) -> np.ndarray:
         return self.width - self.pads
+
+    @property
+    def longest(self) -> int:
+        return self.width - min(self.pads.tolist())
+
+    @property
+    def is_padded(self) -> bool:
+        return any(self.pads.tolist())
 
     def ends_a_page(self, plan: Plan) -> bool:
         """Whether some row's last token is the last of a page."""
@@ -75,23 +84,24 @@ def read_call(kwargs: dict[str, Any], config: Any, past: int, pads: np.ndarray |
         )
     width = past + ids.shape[1]
     found = _padding(kwargs.get("attention_mask"), len(ids), width, pads)
-    wanted = kwargs.get("logits_to_keep")
-    per_token = any(kwargs.get(name) or getattr(config, name, False) for name in _PER_TOKEN_OUTPUTS)
-    # If wanted columns reach into some row's padding, the whole grid runs as it was given.
-    can_cut = type(wanted) is int and 0 < wanted <= min(ids.shape[1], width - found.max())
-    if not can_cut or per_token or kwargs.get("labels") is not None:
-        wanted = ids.shape[1]
-    assert wanted is not None
-    return Call(ids, found, width, wanted)
+    wanted: Any = kwargs.get("logits_to_keep")
+    can_cut = (
+        type(wanted) is int
+        and 0 < wanted < ids.shape[1]
+        # If wanted columns reach into some row's padding, the whole grid runs as it was given.
+        and wanted <= width - found.max()
+        and kwargs.get("labels") is None
+        and not any(kwargs.get(name) or getattr(config, name, False) for name in _PER_TOKEN_OUTPUTS)
+    )
+    return Call(ids, found, width, wanted if can_cut else ids.shape[1])
 
 
 def unknown_options(kwargs: dict[str, Any]) -> list[str]:
     """The arguments, such as `is_causal=False`, that might change the KV."""
-    known = _HARMLESS.union(_UNDERSTOOD, _ENCODER_INPUTS, TOKEN_TYPES, _PER_TOKEN_OUTPUTS)
     return [
         name
         for name, value in kwargs.items()
-        if name not in known and not isinstance(value, Cache | None) and value not in ({}, [])
+        if name not in _KNOWN and not isinstance(value, Cache | None) and value not in ({}, [])
     ]
 
 
@@ -123,12 +133,13 @@ def last_columns(
 
 
 def _check_understood(kwargs: dict[str, Any]) -> None:
-    known = _UNDERSTOOD.union(_ENCODER_INPUTS, _HARMLESS)
     others = [
         name
         for name, value in kwargs.items()
         # A processor marks text with token types of 0.
-        if name not in known and _has_data(value) and (name not in TOKEN_TYPES or value.any())
+        if name not in _MAY_HAVE_DATA
+        and _has_data(value)
+        and (name not in TOKEN_TYPES or value.any())
     ]
     if others:
         raise UnsupportedError(
@@ -141,9 +152,9 @@ def _check_understood(kwargs: dict[str, Any]) -> None:
 
 
 def _has_data(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
+    if isinstance(value, (dict, list, tuple)):
         return any(map(_has_data, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, Tensor | np.ndarray)
+    return isinstance(value, (Tensor, np.ndarray))
 
 
 def _padding(mask: Any, num_rows: int, width: int, known: np.ndarray | None) -> np.ndarray:
@@ -155,9 +166,9 @@ def _padding(mask: Any, num_rows: int, width: int, known: np.ndarray | None) -> 
             f"ones, not {list(getattr(mask, 'shape', ()))}. Each new prompt needs a new_cache()."
         )
     real = (mask != 0).cpu().numpy()
-    pads = width - real.sum(axis=1)
-    is_left = np.array_equal(real, np.arange(width) >= pads[:, None]) and pads.max() < width
-    if not is_left or (known is not None and not np.array_equal(known, pads)):
+    pads = width - real.sum(axis=1) if known is None else known
+    has_empty_row = known is None and pads.max() == width
+    if has_empty_row or real.tobytes() != (np.arange(width) >= pads[:, None]).tobytes():
         raise UnsupportedError(
             "Each row must be its padding and then at least one token, in every call. Tokenize "
             "with padding_side='left', and pass whole conversations to a new_cache()."

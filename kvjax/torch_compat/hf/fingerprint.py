@@ -1,6 +1,7 @@
 """A digest of all that can be seen of a model and decides its KV: its weights and its settings."""
 
 import collections
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -42,17 +43,16 @@ class Snapshot:
                     self.tensors.update(_plain_tensors(f"{path}.{name}", tensor))
         self.mode_dependent = [model, *filter(_drops_out, self.modules.values())]
         """Whose training mode matters. PEFT leaves the modules that it adds in that mode."""
+        self._data = {name: _as_bytes(t) for name, t in self.tensors.items() if not t.is_meta}
         self._samples = collections.defaultdict(list)
-        for tensor in self.tensors.values():
-            if not tensor.is_meta:
-                flat = _in_memory_order(tensor)
-                self._samples[tensor.device, tensor.dtype].append(
-                    flat[len(flat) // 2 :][:_SAMPLE_LEN]
-                )
+        for name, data in self._data.items():
+            size = self.tensors[name].itemsize
+            middle = data.nbytes // size // 2 * size
+            self._samples[data.device].append(data[middle : middle + _SAMPLE_LEN * size])
 
     def samples(self) -> list[bytes]:
         """A few values of each tensor, as they are now."""
-        return [_to_host(torch.cat(group)) for group in self._samples.values()]
+        return [torch.cat(group).cpu().numpy().tobytes() for group in self._samples.values()]
 
     def stamp(self) -> list[Any]:
         """A cheap value that changes with all but a write to a part of a tensor through `.data`."""
@@ -62,10 +62,10 @@ class Snapshot:
     def digest(self) -> str:
         """Reads all the weights. Equal models have equal digests, in any process."""
         digest = xxhash.xxh3_128(repr(self.settings).encode())
+        checksums = _checksums(self._data)
         for name, tensor in self.tensors.items():
             digest.update(repr((name, tensor.dtype, tensor.shape, tensor.stride())).encode())
-            if not tensor.is_meta:
-                digest.update(_checksum(tensor))
+            digest.update(checksums.get(name, b""))
         return digest.hexdigest()
 
 
@@ -95,29 +95,36 @@ def config_fields(config: PreTrainedConfig) -> dict[str, Any]:
     }
 
 
-def attribute_names(fields: dict[str, Any]) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def relevant(names: tuple[str, ...]) -> tuple[str, ...]:
     """Those of a module's own attributes that may bear on its results."""
-    names = sorted(fields.keys() - _IRRELEVANT)
-    return [name for name in names if name[0] != "_" or name in _PEFT_SWITCHES]
+    own = sorted(set(names) - _IRRELEVANT)
+    return tuple(name for name in own if name[0] != "_" or name in _PEFT_SWITCHES)
 
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
     fields, kind = vars(module).copy(), type(module)
     found = {
         name: fields[name]
-        for name in attribute_names(fields)
+        for name in relevant(tuple(fields))
         # A method that was replaced on this module alone is the business of hooks.py.
         if not (callable(fields[name]) and hasattr(kind, name))
     }
     found["forward"] = kind.forward
-    if isinstance(config := found.get("config"), PreTrainedConfig):
+    if "config" in found and isinstance(config := found["config"], PreTrainedConfig):
         found["config"] = config._attn_implementation
     return found
 
 
 def _drops_out(module: torch.nn.Module) -> bool:
-    rates = [value for name, value in vars(module).items() if "drop" in name or name == "p"]
+    fields = vars(module)
+    rates = map(fields.get, _rate_names(tuple(fields)))
     return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+@functools.lru_cache(maxsize=1024)
+def _rate_names(names: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(name for name in names if "drop" in name or name == "p")
 
 
 def _follows_length(module: torch.nn.Module) -> bool:
@@ -136,27 +143,45 @@ def _plain_tensors(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
             yield from _plain_tensors(f"{name}.{inner}", part)
 
 
-def _in_memory_order(tensor: Tensor) -> Tensor:
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """Flat, in the order in which they lie in memory."""
     if not tensor.is_contiguous():
         tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    return tensor.detach().contiguous().view(-1)
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
 
 
-def _checksum(tensor: Tensor) -> bytes:
-    """The sums of the rows and of the columns of its 64-bit words, and the bytes left over.
+def _checksums(tensors: dict[str, Tensor]) -> dict[str, memoryview]:
+    """They are computed where the bytes are, and the host waits once for each device."""
+    queued: dict[torch.device, list[Tensor]] = collections.defaultdict(list)
+    sizes: collections.Counter[torch.device] = collections.Counter()
+    spans = {}
+    for name, data in tensors.items():
+        device, parts = data.device, _checksum(data)
+        start = sizes[device]
+        sizes[device] += sum([part.nbytes for part in parts])
+        queued[device] += parts
+        spans[name] = device, slice(start, sizes[device])
+    fetched = {device: _to_host(torch.cat(parts)) for device, parts in queued.items()}
+    return {name: fetched[device][span] for name, (device, span) in spans.items()}
 
-    They are computed where the tensor is. Both sums are needed to notice values changing places.
+
+def _checksum(data: Tensor) -> list[Tensor]:
+    """As bytes, the sums of the columns and of the rows of its 64-bit words, and what is left over.
+
+    Both sums are needed to notice values changing places.
     """
-    data = _in_memory_order(tensor).view(torch.uint8)
-    end = len(data) - len(data) % (8 * _CHECKSUM_WIDTH)
+    size = data.nbytes
+    end = size - size % (8 * _CHECKSUM_WIDTH)
     if not end:
-        return _to_host(data)
-    if data.data_ptr() % 8 or data.storage_offset() % 8:
-        data = data.clone()
-    words = data[:end].view(torch.int64).view(-1, _CHECKSUM_WIDTH)
-    sums = torch.cat([words.sum(0), words.sum(1)])
-    return _to_host(torch.cat([sums.view(torch.uint8), data[end:]]))
+        return [data]
+    body, rest = data.split_with_sizes([end, size - end])
+    if body.data_ptr() % 8 or body.storage_offset() % 8:
+        body = body.clone()
+    words = body.view(torch.int64).view(-1, _CHECKSUM_WIDTH)
+    return [words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), rest]
 
 
-def _to_host(flat: Tensor) -> bytes:
-    return flat.view(torch.uint8).cpu().numpy().tobytes()
+def _to_host(data: Tensor) -> memoryview:
+    """torch keeps pinned memory for reuse. Fresh pages can cost more than the checksums do."""
+    host = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda)
+    return host.copy_(data).numpy().data

@@ -1,5 +1,7 @@
 """transformers' dense `[rows, columns]` over a step's paged sequences."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from kvjax.errors import UnsupportedError
 from kvjax.manager import Step
 from kvjax.planning.plans import Plan
+from kvjax.torch_compat.layer import LayerView, Places
 from kvjax.torch_compat.views import TorchKVCache
 
 
@@ -41,13 +44,15 @@ class Grid:
         real = np.arange(num_new) >= num_new - counts[:, None]
         self._real = None if real.all() else self._upload(np.flatnonzero(real))
         self._places: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
+        self._targets: dict[tuple[int, int], Places] = {}
 
-    def write(self, layer: int, name: str, states: Tensor) -> None:
-        """Store the new columns, `[rows, ..., columns, width]`."""
-        flat = states.transpose(1, -2).flatten(0, 1).to(self.views.device)
-        tokens = {name: flat if self._real is None else flat[self._real]}
-        slots = self.batch.slot_mapping[self._name(layer, False)]
-        self.views.write(layer, slots, cross=False, role=None, **tokens)
+    def write(self, layer: int, fields: dict[str, Tensor]) -> None:
+        """Store each field's new columns, `[rows, ..., columns, width]`."""
+        tokens = {}
+        for name, states in fields.items():
+            flat = states.transpose(1, -2).flatten(0, 1).to(self.views.device)
+            tokens[name] = flat if self._real is None else flat[self._real]
+        self.views.write(layer, self._target(layer), cross=False, role=None, **tokens)
 
     def read(self, layer: int, name: str, first: int) -> Tensor:
         """The past columns from `first` on, `[rows, ..., columns, width]`; 0 where none is held."""
@@ -73,6 +78,15 @@ class Grid:
         length = int(self.step.inputs.unpack().encoder_lens[0])
         index = torch.arange(length, device=table.device).expand(len(table), -1)
         return self.views.read(layer, self._slots(table, index), name, cross=True)
+
+    def _target(self, layer: int) -> Any:
+        """Where the step's tokens go."""
+        plan = self.views.plan
+        key = group_of(plan, layer), plan.routes[layer]["attention"].pool
+        if key not in self._targets:
+            slots = self.batch.slot_mapping[plan.groups[key[0]].name]
+            self._targets[key] = LayerView(self.views.memory, layer).locate("slots", slots)
+        return self._targets[key]
 
     def _locate(self, group: int, first: int) -> tuple[Tensor, Tensor]:
         chosen, table = self.views.plan.groups[group], self.batch.block_table

@@ -57,7 +57,11 @@ class AttentionLayer(CacheLayerMixin):
         running = self._rows.running()
         running.unwritten.discard((self._layer, "attention"))
         if not self._is_latent:
-            keys, values = self._append(running, ("k", key_states), ("v", value_states))
+            if key_states.shape == value_states.shape and key_states.dtype == value_states.dtype:
+                keys, values = self._append(running, ("k", "v"), key_states, value_states)
+            else:
+                [keys] = self._append(running, ("k",), key_states)
+                [values] = self._append(running, ("v",), value_states)
             return keys, values
         assert self._heads is not None
         if (latents := self.latents) is None:
@@ -70,9 +74,9 @@ class AttentionLayer(CacheLayerMixin):
         """If `compact`, each row's padding comes last, in `keys` and in the result."""
         running = self._rows.running()
         if not compact or not running.pads.any():
-            return self._append(running, ("index", keys))[0]
+            return self._append(running, ("index",), keys)[0]
         keys = _shifted(keys, -(running.pads - running.past).clip(0))
-        return _shifted(self._append(running, ("index", keys))[0], running.pads)
+        return _shifted(self._append(running, ("index",), keys)[0], running.pads)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self._rows.past - self._first_column + query_length, self._first_column
@@ -95,26 +99,22 @@ class AttentionLayer(CacheLayerMixin):
         end = rows.past
         if running is not None and (self._layer, "attention") not in running.unwritten:
             end += running.num_new
-        if (columns := rows.working.get((self._layer, name))) is not None:
-            return columns.view(0, end).clone()
+        if (held := rows.held(self._layer, name, 0, end)) is not None:
+            return held.clone()
         if running is None or running.grid is None:
             return rows.read_between_calls(self._layer, name)
         return running.grid.read(self._layer, name, 0)
 
-    def _append(self, running: Pass, *fields: tuple[str, Tensor]) -> list[Tensor]:
+    def _append(self, running: Pass, names: tuple[str, ...], *states: Tensor) -> list[Tensor]:
         """Take each field's `[rows, ..., new columns, width]`, and give all that the model sees."""
-        rows, layer, past, views = self._rows, self._layer, running.past, []
-        first = self._first_column if self.is_sliding else 0
-        first_kept = min(first, running.stored)
-        for name, states in fields:
-            if states.requires_grad:
-                check_no_gradient(states)
-            columns = rows.working.get((layer, name)) or rows.load(layer, name, states, first)
-            views.append(columns.append(states, past, first, first_kept))
-        return views
+        if torch.is_grad_enabled():
+            check_no_gradient(*states)
+        rows, layer, first = self._rows, self._layer, self._first_column if self.is_sliding else 0
+        columns = rows.working.get((layer, names)) or rows.load(layer, names, states[0], first)
+        return columns.append(states, running.past, first, running.stored)
 
     def _update_latents(self, latent: Tensor, rope: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-        [rows] = self._append(self._rows.running(), ("kv", torch.cat([latent, rope], -1)))
+        [rows] = self._append(self._rows.running(), ("kv",), torch.cat([latent, rope], -1))
         return rows[..., :rank], rows[..., rank:]
 
 

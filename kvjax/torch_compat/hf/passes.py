@@ -104,7 +104,7 @@ def _forward(module: Any, forward: Callable[..., Any], args: tuple, kwargs: dict
         is_ours = isinstance(value, PagedCache) and value.owner.module is module
         # If another library wrapped the forward between two bridges, a call comes by here twice.
         if is_ours and _running.get() is not value:
-            names = inspect.signature(forward).parameters if args else ()
+            names = value.owner.parameters
             return value.owner.run(value, forward, dict(zip(names, args, strict=False), **kwargs))
     return forward(*args, **kwargs)
 

@@ -99,6 +99,7 @@ class _Trial:
 
     def __init__(self, passes: Passes, spec: ModelSpec) -> None:
         self.model, self.module, self._passes = passes.model, passes.module, passes
+        self.parameters = passes.parameters
         model = passes.model
         windows = (layer.retention.num_tokens for layer in spec.layers)
         self._length = max(n for n in (2, *windows) if n <= _MAX_WINDOW) + _COMPARED + 3
@@ -184,7 +185,7 @@ class _Trial:
             "input_ids": ids.masked_fill(columns < 0, pad_id)[:, start:],
             "attention_mask": (columns >= 0).long(),
         }
-        if "position_ids" in self._passes.parameters:
+        if "position_ids" in self.parameters:
             inputs["position_ids"] = columns.clamp(0)[:, start:]
         inputs = {name: x.contiguous().to(self.model.device) for name, x in inputs.items()}
         return {**inputs, **self._encoded, "use_cache": True, "return_dict": True}
@@ -198,8 +199,10 @@ def _first_stored(cache: PagedCache) -> Iterator[Tensor]:
     rows, plan = cache.rows, cache.rows.backing.plan
     for layer, routes in enumerate(plan.routes):
         if (route := routes.get("attention")) and route.owner:
-            keys = rows.working[layer, plan.pools[route.pool].heads.key_field]
-            yield keys.view(rows.width - 1, rows.width)
+            name = plan.pools[route.pool].heads.key_field
+            keys = rows.held(layer, name, rows.width - 1, rows.width)
+            assert keys is not None
+            yield keys
             break
     for each in cache.layers:
         if isinstance(each, StateLayer):

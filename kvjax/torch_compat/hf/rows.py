@@ -75,8 +75,8 @@ class Rows:
         self.identities: tuple[Label, ...] = ()
         """Those of the call that admitted the rows."""
         self.current: Pass | None = None
-        self.working: dict[tuple[int, str], Columns] = {}
-        """By layer and field. Whatever is missing is read from the pool."""
+        self.working: dict[tuple[int, tuple[str, ...]], Columns] = {}
+        """By layer and fields. Whatever is missing is read from the pool."""
         self._waiting: dict[int, np.ndarray] = {}
         """By column, the ids `[rows]` of the last ones, which the manager does not know yet."""
         self._conditions: object = None
@@ -99,17 +99,27 @@ class Rows:
             )
         return self.current
 
-    def load(self, layer: int, name: str, like: Tensor, first: int) -> Columns:
-        """Add a field to the working copy, with the pool's columns from `first` on."""
+    def load(self, layer: int, names: tuple[str, ...], like: Tensor, first: int) -> Columns:
+        """Add fields to the working copy, with the pool's columns from `first` on."""
         running = self.running()
         assert running.grid is not None
         if like.shape[-2] != running.num_new:
             raise UnsupportedError(
                 f"Layer {layer} caches {like.shape[-2]} columns for {running.num_new} tokens."
             )
-        held = running.grid.read(layer, name, first) if first < running.past else like[..., :0, :]
-        self.working[layer, name] = Columns(held.to(like), first, running.num_new)
-        return self.working[layer, name]
+        if first < running.past:
+            held = [running.grid.read(layer, name, first).to(like) for name in names]
+        else:
+            held = [like[..., :0, :]] * len(names)
+        self.working[layer, names] = Columns(held, first, running.num_new)
+        return self.working[layer, names]
+
+    def held(self, layer: int, name: str, first: int, end: int) -> Tensor | None:
+        """A view of a field's columns, if the working copy has that field."""
+        for (own, names), columns in self.working.items():
+            if own == layer and name in names:
+                return columns.views(first, end)[names.index(name)]
+        return None
 
     def start(
         self,
@@ -152,8 +162,9 @@ class Rows:
         """End a pass that has a step: copy its columns from the working copy to the pool."""
         grid = self.running().grid
         assert grid is not None
-        for (layer, name), columns in self.working.items():
-            grid.write(layer, name, columns.view(grid.past, grid.past + grid.num_new))
+        for (layer, names), columns in self.working.items():
+            new = columns.views(grid.past, grid.past + grid.num_new)
+            grid.write(layer, dict(zip(names, new, strict=True)))
         if store_states is not None:
             store_states(grid)
         self.backing.manager.commit(grid.step)
@@ -305,7 +316,7 @@ class Rows:
         if self.backing.has_state and (call.is_private or call.has_hooks):
             return False
         needs_mark = call.is_private and self._marked_at is None
-        return not needs_mark and call.lens.max() <= self.backing.plan.context_len
+        return not needs_mark and call.longest <= self.backing.plan.context_len
 
     def _hand_over(self) -> None:
         """Give the manager the ids of the waiting columns. It may be repeated after Ctrl-C."""
@@ -347,7 +358,7 @@ class Rows:
 
     def _extend(self, call: Call) -> None:
         is_behind = any(seq.num_computed < seq.num_tokens for seq in self.seqs)
-        if call.is_private and is_behind and (call.pads.any() or not self._is_admitted_private):
+        if call.is_private and is_behind and (call.is_padded or not self._is_admitted_private):
             raise SequenceError(
                 "The window or state that this cache was cropped to is gone, and cannot be "
                 "computed again as it was, since the model or the kind of call has changed. Pass "

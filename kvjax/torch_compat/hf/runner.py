@@ -60,6 +60,7 @@ class Runner:
         planned: str | None,
     ) -> None:
         self.model, self.module, self.passes = passes.model, passes.module, passes
+        self.parameters = passes.parameters
         self.backing, self._identity, self.abilities = backing, identity, abilities
         self._planned, self._dtype = planned, self.model.dtype
         self._batches: dict[weakref.ref[PagedCache], Rows] = {}
@@ -74,7 +75,9 @@ class Runner:
         with self.backing.lock:
             self.check_open()
             cache = self.passes.new_cache(rows, self)
-            self._batches[weakref.ref(cache, lambda _: rows.shrink())] = rows
+            self._batches[weakref.ref(cache)] = rows
+            # Unlike a weak reference's callback, this does not run while Python shuts down.
+            weakref.finalize(cache, rows.shrink).atexit = False
             return cache
 
     @torch.compiler.disable

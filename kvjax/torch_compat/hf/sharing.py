@@ -68,8 +68,7 @@ def check_wants_no_gradient(snapshot: Snapshot, kwargs: dict[str, Any]) -> None:
 
 def adds_positions(abilities: Abilities, call: Call) -> bool:
     """Whether counting each row's tokens from 0 is what the model does without `position_ids`."""
-    is_padded = bool(call.pads.any())
-    return abilities.counts_padded_positions if is_padded else abilities.counts_positions
+    return abilities.counts_padded_positions if call.is_padded else abilities.counts_positions
 
 
 def obstacle(
@@ -78,7 +77,7 @@ def obstacle(
     """Why a row might not get the KV that it would get alone, in parts or in a longer prompt."""
     if not (abilities.splits and spec.causal):
         return "the model gives other results when a prompt comes in parts"
-    if call.pads.any() and not abilities.ignores_padding:
+    if call.is_padded and not abilities.ignores_padding:
         return "padding changes the model's results"
     if kwargs.get("position_ids") is None and not adds_positions(abilities, call):
         return "without position_ids, the model does not count each row's tokens from 0"
@@ -86,7 +85,7 @@ def obstacle(
     if has_types and not abilities.ignores_token_types:
         return "token types change the model's results"
     # The longest row sets the rope of all. At exactly this length, an earlier call's may stay.
-    if spec.fixed_rope_len is not None and call.lens.max() >= spec.fixed_rope_len:
+    if spec.fixed_rope_len is not None and call.longest >= spec.fixed_rope_len:
         return f"from {spec.fixed_rope_len} tokens on, the model's rope depends on the length"
     if names := unknown_options(kwargs):
         return f"what {', '.join(names)} does to the KV is not known"

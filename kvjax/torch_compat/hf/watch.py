@@ -1,16 +1,18 @@
 """Tells, in a small part of the time that a decoded token takes, that a model has not changed."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.nn.modules import module as torch_module
 from transformers import PreTrainedConfig
 
-from kvjax.torch_compat.hf.fingerprint import Snapshot, attribute_names
+from kvjax.torch_compat.hf.fingerprint import Snapshot, relevant
 
 _REGISTRIES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+_CHILDLESS = {bool, int, float, str, type(None), Parameter, Tensor}
 _get_version = operator.attrgetter("_version")
 
 
@@ -33,7 +35,7 @@ class Watch:
         )
         for module in snapshot.modules.values():
             fields = vars(module)
-            self._add_entries(fields, attribute_names(fields))
+            self._add_entries(fields, relevant(tuple(fields)))
             self._add(map(fields.get, _REGISTRIES))
         for module in snapshot.mode_dependent:
             self._holders.append(vars(module))
@@ -65,22 +67,26 @@ class Watch:
 
     def _add(self, values: Iterable[Any]) -> None:
         for value in values:
-            if isinstance(value, PreTrainedConfig):
+            if type(value) in _CHILDLESS:
+                continue
+            if isinstance(value, (dict, list)) and not value:
+                self._empty.append(value)
+            elif isinstance(value, dict):
+                self._add_entries(value, list(value))
+            elif isinstance(value, list):
+                self._add_entries(value, range(len(value)))
+            elif isinstance(value, PreTrainedConfig):
                 self._add([vars(value)])
-            elif isinstance(value, dict | list):
-                self._add_entries(
-                    value, list(value if isinstance(value, dict) else range(len(value)))
-                )
             elif isinstance(value, set):
                 self._sets.append(value)
             elif isinstance(value, tuple):
                 self._add(value)
 
-    def _add_entries(self, holder: Any, keys: list[Any]) -> None:
+    def _add_entries(self, holder: Any, keys: Sequence[Any]) -> None:
         if id(holder) in self._added:  # Most modules refer to the config.
             return
         self._added.add(id(holder))
-        (self._sized if holder else self._empty).append(holder)
+        self._sized.append(holder)
         self._holders += [holder] * len(keys)
         self._keys += keys
-        self._add(holder[key] for key in keys)
+        self._add([holder[key] for key in keys])
