@@ -62,6 +62,16 @@ class State(NamedTuple):
     weighted: Array
 
 
+class Logits(NamedTuple):
+    scores: Array
+    scale: Any
+    """What multiplies them into base 2: a scalar, or a number for each row."""
+
+    def weights(self, peak: Array) -> Array:
+        size = self.scores.shape[1]
+        return jnp.exp2(self.scores * _by_column(self.scale, size) - _by_column(peak, size))
+
+
 class Softmax:
     """What one warpgroup does with its rows of one part of a tile."""
 
@@ -102,6 +112,17 @@ class Softmax:
 
         A peak stays, and so its decay is 1, until a weight would pass `2 ** slack`.
         """
+        logits = self.logits(block, scores)
+        peak = logits.scores.max(axis=1) * logits.scale
+        if slack:
+            peak = jnp.where(peak > state.peak + slack, peak, state.peak)
+        else:
+            peak = jnp.maximum(state.peak, peak)
+        weights, decay = logits.weights(peak), jnp.exp2(state.peak - peak)
+        return weights, decay, peak, state.total * decay + weights.sum(axis=1)
+
+    def logits(self, block: Array, scores: Array) -> Logits:
+        """The block's scores, capped, biased and masked."""
         scale, cap, size = self._scale, self._options.soft_cap, self._config.block
         first_key = self._part.first_key + block * size
         if cap is not None:
@@ -112,15 +133,7 @@ class Softmax:
             distance -= ops.column_numbers(scores.shape, MATRIX)
             bias = _by_column(self._slopes, size) * distance.astype(jnp.float32)
             scores, scale = scores * _by_column(scale, size) - bias, 1.0
-        scores, scale = self._mask(first_key, scores), scale * _LOG2_E
-        peak = scores.max(axis=1) * scale
-        if slack:
-            peak = jnp.where(peak > state.peak + slack, peak, state.peak)
-        else:
-            peak = jnp.maximum(state.peak, peak)
-        weights = jnp.exp2(scores * _by_column(scale, size) - _by_column(peak, size))
-        decay = jnp.exp2(state.peak - peak)
-        return weights, decay, peak, state.total * decay + weights.sum(axis=1)
+        return Logits(self._mask(first_key, scores), scale * _LOG2_E)
 
     def store(
         self,
