@@ -17,6 +17,7 @@ ATTENTION = [
     AttentionCase("split-decode", seqs=_UNEVEN, q_heads=14, sinks=True, lse=True),
     AttentionCase("split-mixed", seqs=_MIXED, kv_heads=3, q_heads=9, head_dim=64, dtype="float16"),
     AttentionCase("split-window", seqs=_MIXED, window=300, soft_cap=5.0, page_size=8),
+    AttentionCase("steep", seqs=_MIXED[4:], head_dim=64, scale=1.0, dtype="float16", lse=True),
     AttentionCase("split-fp8", seqs=_UNEVEN, head_dim=64, page_size=64, **_FP8),
     AttentionCase("one-sequence", seqs=((1, 7000),), pad_seqs=0, kv_heads=1, page_size=256),
     AttentionCase("small-pages", seqs=_MIXED[2:], page_size=3, head_dim=72, window=200),

@@ -23,6 +23,9 @@ from kvjax.pallas import (
     write_kv,
 )
 from kvjax.pallas.ampere import shared_bytes
+from kvjax.pallas.attention import gpu
+from kvjax.pallas.attention.mosaic.codes import CodedPages
+from kvjax.pallas.attention.mosaic.fp4 import Fp4
 from kvjax.pallas.attention.mosaic.schedule import Tile, Worker, schedule
 from kvjax.pallas.attention.sm80 import config as portable
 from kvjax.pallas.attention.sm90.config import choose_config
@@ -153,6 +156,31 @@ def test_the_portable_kernel_takes_every_models_heads_on_every_card(card):
                 q, pages, RaggedBatch(None, None, None, None, longest), AttentionOptions(1.0)
             )
         assert config is not None, (dim, dtype)
+        assert shared_bytes(portable.scratch_shapes(config)) <= card.shared_bytes
+
+
+def fp4_problem(kv_heads, dim, group, longest):
+    layout, sizes = "latent" if dim == 576 else "split", (16, kv_heads, dim, min(dim, 512))
+    pages = CodedPages((), layout, np.dtype(jnp.bfloat16), *sizes, Fp4())
+    q = np.broadcast_to(np.zeros((), jnp.bfloat16), (99, kv_heads * group, dim))
+    return q, pages, RaggedBatch(None, None, None, None, longest), AttentionOptions(1.0)
+
+
+def test_hopper_takes_the_portable_kernel_for_fp4_decode():
+    with mock.patch.object(targets, "card", return_value=targets.Card()):
+        for shape in (8, 128, 4, 1), (8, 128, 4, 4), (1, 128, 8, 1), (1, 576, 32, 1):
+            assert gpu._kernel(*fp4_problem(*shape)) is gpu.sm80, shape
+        for shape in (8, 128, 4, 8), (8, 128, 4, 99), (1, 576, 128, 1):
+            assert gpu._kernel(*fp4_problem(*shape)) is gpu.sm90, shape
+
+
+@pytest.mark.parametrize("card", [targets.Card(), *CARDS.values()], ids=["H100", *CARDS])
+def test_fp4_is_decoded_in_registers_for_few_queries(card):
+    heads = [(count, dim) for count in (1, 2, 3, 8) for dim in (64, 128, 192, 256)] + [(1, 576)]
+    for (count, dim), group, longest in itertools.product(heads, (1, 7, 16), (1, 99)):
+        with mock.patch.object(targets, "card", return_value=card):
+            config = portable.choose_config(*fp4_problem(count, dim, group, longest))
+        assert config.unpacks == (longest == 1), config
         assert shared_bytes(portable.scratch_shapes(config)) <= card.shared_bytes
 
 

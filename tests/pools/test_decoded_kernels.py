@@ -18,11 +18,13 @@ from kvjax.planning.layout import pool_layout
 from kvjax.pools import decoded, rows
 from kvjax.pools.decoded import LayerPages, TopK
 from tests.pallas.harness import PLATFORM, assert_same_bits, params
+from tests.support.pool_formats import FP4_VALUES
 
 NSA = MLA(512, 64, index_head_dim=128, index_topk=64, packed_rows=True, fp8_index=True)
 V4 = MLA(448, 64, packed_rows=True, rope_in_value=True)
 DECODE, MIXED = ((1, 300), (1, 1), (1, 77)), ((40, 170), (1, 90), (3, 3))
 LARGE = ((1, 20_000), (150, 5000), (70, 70))
+BOTH_KERNELS = ("xla", "gpu", "sm80")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,8 +107,10 @@ def bound(op):
 
 
 ATTENTION = [
-    Case("fp4-decode", MHA(4, 128, 128), "fp4", 8, DECODE, backends=("xla", "gpu", "sm80")),
-    Case("fp4-window", MHA(1, 128, 64), "fp4", 4, window=70, sinks=True),
+    Case("fp4-decode", MHA(4, 128, 128), "fp4", 8, DECODE),
+    Case("fp4-drafts", MHA(2, 192, 64), "fp4", 6, ((5, 200), (2, 65)), window=90, backends=()),
+    Case("fp4-one-head", MHA(1, 64, 128), "fp4", 7, DECODE, 3, sinks=True, backends=()),
+    Case("fp4-window", MHA(1, 128, 64), "fp4", 4, window=70, sinks=True, backends=BOTH_KERNELS),
     Case("fp4-latent", MLA(512, 64), "fp4", 4, DECODE),
     Case("nsa", NSA, "fp8_e4m3", 2),
     Case("v4-single-rows", V4, "fp8_e4m3", 4, DECODE, page_size=1),
@@ -118,6 +122,7 @@ ATTENTION = [
     Case("chosen-by-query-head", MHA(2, 64, 64), "bf16", 4, DECODE, lists=4),
     *on_card(
         Case("fp4-large", MHA(8, 128, 128), "fp4", 32, LARGE),
+        Case("fp4-chains", MHA(4, 128, 128), "fp4", 28, ((4, 3000), (3, 70), (1, 500))),
         Case("fp4-wide", MHA(2, 256, 256), "fp4", 4, ((1, 9000),) * 9),
         Case("fp4-narrow", MHA(8, 64, 64), "fp4", 64, ((1, 900),) * 20),
         Case("chosen-large", NSA, "fp8_e4m3", 128, LARGE, 64, lists=1, top_k=TopK(2048)),
@@ -158,6 +163,25 @@ def test_attention(runner, case):
         runner.check(verify, bound(decoded.selected_attention), *arguments)
     else:
         runner.check(verify, bound(decoded.coded_attention), q, pages, problem.batch, options)
+
+
+@pytest.mark.parametrize(("runner", "case"), params([Case("", MHA(4, 128, 128), "fp4", 4, ())]))
+def test_fp4_values_are_read_exactly_at_every_scale_below_2_to_the_64(runner, case):
+    """A single key has weight 1, so the output is its value."""
+    problem = Problem(dataclasses.replace(case, seqs=((1, 1),) * 4))
+    layout, slots, buffers = problem.layout, np.concatenate(problem.slots), problem.empty()
+    v = problem.rng.choice([*FP4_VALUES, *-FP4_VALUES], (128, 16))
+    v[:, 5] = 6
+    v = (v * 2.0 ** np.resize(np.arange(-33, 64), (128, 1))).reshape(4, 4, 128).astype(jnp.bfloat16)
+    for name in layout.heads.field_names:
+        buffers, _ = _write_and_read(layout, buffers, name, slots, v)
+
+    def verify(out):
+        np.testing.assert_array_equal(np.float32(out[:4]), np.float32(v))
+
+    q = np.zeros((problem.num_tokens, 4, 128), jnp.bfloat16)
+    arguments = q, problem.pages(buffers), problem.batch, AttentionOptions(1.0)
+    runner.check(verify, bound(decoded.coded_attention), *arguments)
 
 
 WRITES = [

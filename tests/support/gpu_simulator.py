@@ -20,13 +20,13 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from kvjax.pallas import ampere, gpu_ops, gpu_rows, ragged, targets
+from kvjax.pallas import ampere, ampere_fp4, gpu_ops, gpu_rows, ragged, targets
 from kvjax.pallas.attention.mosaic import schedule
 from kvjax.pallas.attention.sm90 import sync as gpu_sync
 from kvjax.pallas.recurrent import states
 from kvjax.pallas.selection import collective, operands
 from tests.support import gpu_simulator_selection
-from tests.support.gpu_simulator_ampere import Instructions, product
+from tests.support.gpu_simulator_ampere import Fp4Products, Instructions, product
 
 _BODIES = [
     "last_loc.gpu",
@@ -42,6 +42,7 @@ _BODIES = [
 ]
 SMALL_HOPPER = targets.Card(multiprocessors=12)
 _DEADLOCK_SECONDS = 60
+_GARBAGE = {"int32": -12345, "uint8": 255}
 _local = threading.local()
 
 
@@ -97,7 +98,7 @@ def _run_warpgroup(body, refs, block, axes, warpgroup):
 
 
 def _uninitialized(kind):
-    return np.full(kind.shape, -12345 if kind.dtype == np.int32 else np.nan).astype(kind.dtype)
+    return np.full(kind.shape, _GARBAGE.get(np.dtype(kind.dtype).name, np.nan)).astype(kind.dtype)
 
 
 class _Ref:
@@ -326,6 +327,15 @@ _INSTRUCTIONS = {
 }
 
 
+def _fp4_product(name, *args):
+    return getattr(Fp4Products(_local.block.instructions), name)(*args)
+
+
+_FP4_PRODUCTS = {
+    name: functools.partial(_fp4_product, name) for name in vars(Fp4Products) if name[0] != "_"
+}
+
+
 @contextlib.contextmanager
 def _numpy_primitives():
     with contextlib.ExitStack() as stack:
@@ -333,6 +343,7 @@ def _numpy_primitives():
         stack.enter_context(
             mock.patch.multiple(gpu_sync, **_SYNC, jnp=_JNP, lax=_LAX, pl=_NAMESPACES["pl"])
         )
+        stack.enter_context(mock.patch.multiple(ampere_fp4, **_FP4_PRODUCTS))
         for module in (ampere, gpu_rows):
             used = {key: value for key, value in _INSTRUCTIONS.items() if hasattr(module, key)}
             stack.enter_context(mock.patch.multiple(module, **used))

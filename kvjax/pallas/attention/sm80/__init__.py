@@ -1,7 +1,7 @@
 """The portable attention kernel, on instructions that every NVIDIA card since Ampere has.
 
 `config` shapes it to the card's shared memory, `kernel` is its body, and `pallas.ampere` has the
-copies (`cp.async`) and the products (`mma.sync`).
+copies (`cp.async`) and the products (`mma.sync`). `pallas.ampere_fp4` multiplies by fp4 as stored.
 """
 
 import jax.numpy as jnp
@@ -49,6 +49,6 @@ def paged_attention(
         name="paged_attention_sm80",
         out_type=out_type,
         scratch=ampere.all_shared(scratch_shapes(config)),
-        warpgroups=1,
+        warpgroups=config.warpgroups,
         interpret=interpret,
     )
