@@ -50,7 +50,7 @@ def kernel(
         warp = lax.div(ops.row_numbers(config.matrix_rows, MATRIX), jnp.int32(WARP_ROWS))
         softmax.store(outputs, state, lax.rem(warp, jnp.int32(config.splits)) * config.columns)
 
-    for_each_part(config, inputs.workers, inputs.tiles, run_part)
+    for_each_part(config, inputs.workers, inputs.tiles, run_part, inputs.list_ends)
 
 
 def _raise_peaks(state: State, logits: Logits) -> State:
