@@ -42,12 +42,6 @@ _COPY_WORD = """{{
     setp.ne.b32 wanted, $3, 0;
     @wanted cp.async.{cache}.shared.global.L2::128B [$0], [$1], {size}, absent;
 }}"""
-_VOTE = """{
-    .reg .pred own, any;
-    setp.ne.b32 own, $1, 0;
-    vote.sync.any.pred any, own, 0xffffffff;
-    selp.b32 $0, 1, 0, any;
-}"""
 # Two fp8 numbers, chosen by the selector $2, become two float16. An A100 has no instruction for it.
 _WIDEN = {
     # Each byte is sign-extended and moved under float16's exponent, whose bias is 8 higher. Adding
@@ -234,8 +228,7 @@ def any_above(matrix: Array, limits: Array) -> Array:
             most = functools.reduce(arith.maxnumf, numbers)
             above.append(arith.cmpf(arith.CmpFPredicate.OGT, most, next(own_limits)))
         own = arith.extui(int_type(32), functools.reduce(arith.ori, above))
-        found = ptx(_VOTE, "=r,r", own, result=int_type(32))
-        return mgpu.FragmentedArray.splat(found, (), is_signed=True)
+        return ops.vote(own)
 
     return vote(matrix, limits) != 0
 

@@ -41,6 +41,12 @@ MATRIX = plgpu.Layout.WGMMA
 INPUT = plgpu.RefType(**GPU_READ_ONLY)
 _NOWHERE = -(2**61)
 _CONSTRAINTS = {16: "h", 32: "r"}
+_VOTE = """{
+    .reg .pred p;
+    setp.ne.b32 p, $1, 0;
+    vote.sync.any.pred p, p, 0xffffffff;
+    selp.b32 $0, 1, 0, p;
+}"""
 _PREFETCH = """{{
     .reg .pred p; .reg .b32 byte; .reg .b64 address;
     mov.u32 byte, %laneid; and.b32 byte, byte, 3;
@@ -281,6 +287,12 @@ def emit(code: str) -> None:
         ptx(code)
 
     emit()
+
+
+def vote(own: Any) -> Any:
+    """Within `inline_mgpu`: an int32 `SCALAR` that is 1 if any of the warp's numbers is not 0."""
+    found = ptx(_VOTE, "=r,r", own, result=int_type(32))
+    return mgpu.FragmentedArray.splat(found, (), is_signed=True)
 
 
 def int_type(bits: int) -> Any:

@@ -19,6 +19,8 @@ from kvjax.pallas.ragged import AttentionOptions
 
 NO_KEYS = -1e30
 """The peak of a query that has seen no key. It is finite so that differences are never NaN."""
+SLACK = 8
+"""How far a logit may pass a peak that lags. Weights reach 2 to this power, which float16 holds."""
 _LOG2_E = math.log2(math.e)
 
 

@@ -17,15 +17,13 @@ from kvjax.pallas.ampere import COPY, WARP_ROWS, Matrix
 from kvjax.pallas.ampere_fp4 import SCALE_WORD_BYTES, SCALED, Packed
 from kvjax.pallas.attention.mosaic import codes
 from kvjax.pallas.attention.mosaic.schedule import Part, for_each_part, has_keys, locate_heads
-from kvjax.pallas.attention.mosaic.softmax import Inputs, Logits, Outputs, Softmax, State
+from kvjax.pallas.attention.mosaic.softmax import SLACK, Inputs, Logits, Outputs, Softmax, State
 from kvjax.pallas.attention.sm80.config import PortableConfig, Scratch
 from kvjax.pallas.gpu_ops import MATRIX
 from kvjax.pallas.ragged import AttentionOptions
 
 _KEYS, _VALUES = 0, -1
 _PIECES_IN_FLIGHT = 4
-_SLACK = 8
-"""How far a logit may pass its peak. Weights reach 2 to this power, which float16 holds."""
 
 
 def kernel(
@@ -54,11 +52,11 @@ def kernel(
 
 
 def _raise_peaks(state: State, logits: Logits) -> State:
-    """Move the peaks that a logit has passed by `_SLACK`, which after the first block is rare.
+    """Move the peaks that a logit has passed by `SLACK`, which after the first block is rare.
 
     A row's result does not depend on whether its warp takes the branch for another row.
     """
-    limits = (state.peak + _SLACK) * (1 / logits.scale)
+    limits = (state.peak + SLACK) * (1 / logits.scale)
 
     def raised() -> State:
         best = logits.scores.max(axis=1)

@@ -13,6 +13,7 @@ from kvjax.pallas.attention.mosaic.config import (
     product_type,
     uses_shared_prefix,
 )
+from kvjax.pallas.attention.mosaic.softmax import SLACK
 from kvjax.pallas.attention.sm90.sync import TILE_ROWS
 from kvjax.pallas.gpu_ops import WARPS
 from kvjax.pallas.padding import round_up
@@ -28,7 +29,6 @@ _BYTES_IN_FLIGHT = 128 * 1024
 """For each multiprocessor. More than this measured slower."""
 _MAX_STAGES = 8
 _TILE_COLUMNS = 64
-_SLACK = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,7 +127,7 @@ def choose_config(
         by_row=by_row,
         page_size=pages.page_size,
         stages=stages,
-        slack=_SLACK if value_width > 128 else 0,
+        slack=SLACK if value_width > 128 else 0,
         query_stages=2 if room - stages * block_bytes >= query_bytes else 1,
         workers=max(targets.card().multiprocessors // (kv_heads * group_slices), 1),
         sources=find_sources(pages, pack),

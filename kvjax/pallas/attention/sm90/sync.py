@@ -31,12 +31,6 @@ _COPY_VECTOR = """{
     selp.b64 source, $2, $1, absent;
     cp.async.cg.shared.global.L2::128B [$0], [source], 16, absent;
 }"""
-_VOTE = """{
-    .reg .pred p;
-    setp.ne.b32 p, $1, 0;
-    vote.sync.any.pred p, p, 0xffffffff;
-    selp.b32 $0, 1, 0, p;
-}"""
 _COPY_PIECE = """{
     .reg .pred once;
     .reg .b64 policy, first;
@@ -286,8 +280,7 @@ def any_in_warp(by_row: Array) -> Array:
     @plgpu.inline_mgpu(arg_types=(ops.MATRIX.reduce(1),), return_type=result)
     def vote(_: Any, by_row: Any) -> Any:
         own = functools.reduce(arith.ori, map(ops.first_element, by_row.registers.flat))
-        found = ptx(_VOTE, "=r,r", own, result=int_type(32))
-        return mgpu.FragmentedArray.splat(found, (), is_signed=True)
+        return ops.vote(own)
 
     return vote(by_row.astype(jnp.int32)) != 0
 
