@@ -39,7 +39,8 @@ class Family:
         @functools.partial(jax.jit, donate_argnums=0)
         def forward(cache, inputs, x):
             cache, batch = cache.begin(inputs)
-            return layer(config, w, rotate, x, cache, config.num_hidden_layers - 1, batch)
+            with jax.default_matmul_precision("highest"):  # A GPU would project in tf32.
+                return layer(config, w, rotate, x, cache, config.num_hidden_layers - 1, batch)
 
         self.forward, self.reference = forward, functools.cache(self._reference)
 
