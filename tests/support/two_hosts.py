@@ -3,35 +3,34 @@
 import functools
 import json
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import jax
 
+from tests.support.ports import reserved_port
+
 
 def run_hosts(module, *arguments, num_devices=1):
     """Run `python -m module` twice. Each calls `join`, and prints JSON as its last line."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
     env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
     env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(num_devices)}
-    hosts = [
-        subprocess.Popen(
-            [sys.executable, "-m", module, address, str(process), *arguments],
-            cwd=Path(__file__).parents[2],
-            env=env | {"PYTHONHASHSEED": str(process + 1)},
-            stdout=subprocess.PIPE,
-        )
-        for process in range(2)
-    ]
-    try:
-        outputs = [host.communicate(timeout=600)[0] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
+    with reserved_port() as port:
+        hosts = [
+            subprocess.Popen(
+                [sys.executable, "-m", module, f"127.0.0.1:{port}", str(process), *arguments],
+                cwd=Path(__file__).parents[2],
+                env=env | {"PYTHONHASHSEED": str(process + 1)},
+                stdout=subprocess.PIPE,
+            )
+            for process in range(2)
+        ]
+        try:
+            outputs = [host.communicate(timeout=600)[0] for host in hosts]
+        finally:
+            for host in hosts:
+                host.kill()
     assert [host.returncode for host in hosts] == [0, 0]
     return [json.loads(output.splitlines()[-1]) for output in outputs]
 

@@ -1,19 +1,15 @@
 """A real Valkey or Redis server on loopback, which a test can kill, freeze and bring back."""
 
+import contextlib
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import time
 
 import pytest
 
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from tests.support.ports import reserved_port
 
 
 class Server:
@@ -22,7 +18,8 @@ class Server:
         program = shutil.which("valkey-server") or shutil.which("redis-server")
         if not program:
             pytest.skip("neither valkey-server nor redis-server is installed")
-        self.port = free_port()
+        self._held = contextlib.ExitStack()
+        self.port = self._held.enter_context(reserved_port())
         self.url = f"valkey://127.0.0.1:{self.port}"
         ports = ["--port", "0", "--tls-port"] if tls else ["--port"]
         self._log = folder / "server.log"
@@ -37,6 +34,7 @@ class Server:
 
     def __exit__(self, *_):
         self.kill()
+        self._held.close()
 
     def start(self):
         self._log.write_text("")

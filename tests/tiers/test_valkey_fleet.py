@@ -1,6 +1,8 @@
 """A real cluster and real sentinels, on loopback."""
 
 import contextlib
+import socket
+import sys
 import time
 
 import pytest
@@ -8,9 +10,10 @@ import pytest
 from kvjax.errors import InvalidArgumentError, StorageError
 from kvjax.tiers.valkey import ValkeyStorage
 from kvjax.tiers.valkey_url import parse_url
+from tests.support.ports import reserved_port
 from tests.support.simulation import tiny_plan
 from tests.support.tiered_ops import TieredOps
-from tests.support.valkey_server import Server, free_port
+from tests.support.valkey_server import Server
 
 valkey = pytest.importorskip("valkey")
 PROMPT = list(range(61))
@@ -33,16 +36,21 @@ def admin(server):
 
 
 @pytest.fixture
-def start(tmp_path_factory):
+def stack():
     with contextlib.ExitStack() as stack:
-        yield lambda *options, **more: stack.enter_context(
-            Server(tmp_path_factory.mktemp("server"), *options, **more)
-        )
+        yield stack
 
 
 @pytest.fixture
-def cluster(start):
-    buses = [free_port() for _ in range(3)]
+def start(stack, tmp_path_factory):
+    return lambda *options, **more: stack.enter_context(
+        Server(tmp_path_factory.mktemp("server"), *options, **more)
+    )
+
+
+@pytest.fixture
+def cluster(stack, start):
+    buses = [stack.enter_context(reserved_port()) for _ in range(3)]
     options = [*LOGIN, "--cluster-enabled", "yes", "--cluster-announce-ip", "127.0.0.1"]
     nodes = [start(*options, "--cluster-port", bus) for bus in buses]
     for index, node in enumerate(nodes):
@@ -126,6 +134,15 @@ def test_pages_are_stored_and_fetched_across_a_sentinel_failover(start):
     for wrong, reason in [("/pages", "no service named 'typo'"), ("=other", "Sentinel.*password")]:
         with pytest.raises(StorageError, match=reason):
             ValkeyStorage(url.replace(wrong, f"{wrong[0]}typo"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can hold a port for a server")
+def test_a_server_that_is_down_keeps_its_port(server):
+    server.kill()
+    with socket.socket() as other, pytest.raises(OSError, match="in use"):
+        other.bind(("127.0.0.1", server.port))
+    server.start()
+    assert valkey.Valkey.from_url(server.url).ping()
 
 
 def test_sentinel_urls():
