@@ -7,6 +7,7 @@ shuffled on the device and on the host. The model has Llama-3-8B's shape and ran
 """
 
 import argparse
+import dataclasses
 import json
 import os
 import statistics
@@ -76,8 +77,9 @@ class Copies:
     """Offloads prefixes and loads them back. No model runs."""
 
     def __init__(self, plan: kvjax.Plan) -> None:
+        plan = dataclasses.replace(plan, staging_bytes=0)
         self.manager, self.cache = kvjax.CacheManager(plan), kvjax.KVCache.create(plan)
-        self.tiers = kvjax.Tiers(self.manager, self.cache, host_ratio=1, staging_memory=0)
+        self.tiers = kvjax.Tiers(self.manager, self.cache, host_ratio=1)
         self.cache = self.tiers.warm_up(self.cache)
         for ledger in self.tiers._tiering.index.ledgers:
             ledger.free.assign(rng.permutation(ledger.free.peek()))

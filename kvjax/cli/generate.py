@@ -129,6 +129,7 @@ def generate(
         num_draft_tokens=draft_tokens,
         tp=tp,
         reuse=prefix_cache,
+        staging_memory=0 if host_cache is None and storage is None else None,
     )
     engine = _engine(llama, plan, mesh, host_cache, storage)
     requests, timing = _run(engine, prompts, sampling, console)

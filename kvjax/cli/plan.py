@@ -53,6 +53,9 @@ def plan(
     total_memory: Annotated[
         str | None, _option("Free memory before the weights load.", None, "SIZE")
     ] = None,
+    staging_memory: Annotated[
+        str | None, _option("Keep this much of the budget for the tiers' copies.", None, "SIZE")
+    ] = None,
     revision: Annotated[str | None, _option("A branch, tag or commit on the hub.")] = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Show kv dtypes side by side.")
@@ -129,10 +132,13 @@ def _summarize(plan: Plan, length: int) -> dict[str, Any]:
         "bytes_per_token state_bytes_per_request max_total_tokens max_running_requests total_bytes "
         "budget_bytes context_len page_size kv_dtype platform tp dp pp pp_rank"
     )
+    staging = plan.staging_bytes or 0
+    taken = plan.total_bytes + staging
     return {
         **{name: getattr(plan, name) for name in copied.split()},
         "declared_kv_dtype": plan.specs[0].declared_kv_dtype or None,
-        "unused_bytes": (plan.budget_bytes or plan.total_bytes) - plan.total_bytes,
+        "staging_bytes": staging,
+        "unused_bytes": (plan.budget_bytes or taken) - taken,
         "request_len": length,
         "requests_that_fit": requests_that_fit(plan, length),
         "items": [item._asdict() for item in itemize(plan)],
@@ -166,6 +172,8 @@ def _items_table(summary: dict[str, Any]) -> Table:
         table.add_row(item["name"], item["detail"], format_bytes(item["num_bytes"]))
     exact = f"{summary['total_bytes']:,} bytes"
     table.add_row("total", exact, format_bytes(summary["total_bytes"]), style="bold")
+    if summary["staging_bytes"]:
+        table.add_row("staging", "for the tiers' copies", format_bytes(summary["staging_bytes"]))
     if summary["budget_bytes"] is not None:
         budget = f"of {format_bytes(summary['budget_bytes'])}"
         table.add_row("unused", budget, format_bytes(summary["unused_bytes"]))

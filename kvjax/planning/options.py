@@ -47,6 +47,7 @@ class PlanOptions:
     memory: int | None = None
     total_memory: int | None = None
     mem_fraction_static: Fraction | None = None
+    staging_memory: int | None = None
     platform: str = "cpu"
     page_size: int = 16
     kv_dtype: object = "bf16"
@@ -150,7 +151,7 @@ def _default_page_size(spec: object, draft: object) -> int:
 
 
 def _convert(name: str, value: Any) -> object:
-    if name in ("memory", "total_memory"):
+    if name in ("memory", "total_memory", "staging_memory"):
         return parse_bytes(value, name)
     if name in _COUNT_RANGES:
         count = parse_count(value, name) if isinstance(value, str) else value

@@ -71,13 +71,13 @@ class Planner:
         budget = self.options.budget_bytes
         if budget is None and self.options.max_total_tokens is None:
             raise InvalidArgumentError("Give memory, max_total_tokens or both.")
-        limit = MAX_BYTES if budget is None else budget
+        limit = MAX_BYTES if budget is None else budget - (self.options.staging_memory or 0)
         usable = largest(max(0, limit), lambda usable: self._fits(self.counts(usable), limit))
         counts = self.counts(usable)
         if not _is_viable(counts):
             counts = self._smallest_counts()
         if not self._fits(counts, limit):
-            raise self._shortfall(counts, limit)
+            raise self._shortfall(counts, limit if budget is None else budget)
         wanted = self.options.max_total_tokens
         if budget is None and wanted and counts.num_tokens <= wanted - self.options.page_size:
             self._check_addressable(wanted)
@@ -254,14 +254,18 @@ class Planner:
             "num_draft_tokens",
             "max_window_tokens",
             "max_mamba_cache_size",
+            "staging_memory",
         )
         remedies += [f"lower {name}" for name in given if getattr(self.options, name)]
         if self.options.mem_fraction_static:
             remedies.append("raise mem_fraction_static")
+        staging = self.options.staging_memory
+        beside = f" beside {format_bytes(staging)} of staging" if staging else ""
+        short = needed + (staging or 0) - budget
         return PlanError(
-            f"The smallest cache for this model needs {format_bytes(needed)}, but the budget is "
-            f"{format_bytes(budget)}: {format_bytes(needed - budget)} ({needed - budget:,} bytes) "
-            f"short. To make it fit, {', '.join(remedies[:-1])}, or {remedies[-1]}."
+            f"The smallest cache for this model needs {format_bytes(needed)}{beside}, but the "
+            f"budget is {format_bytes(budget)}: {format_bytes(short)} ({short:,} bytes) short. "
+            f"To make it fit, {', '.join(remedies[:-1])}, or {remedies[-1]}."
         )
 
     def _step_tokens(self, counts: Counts, num_requests: int) -> int:
@@ -316,6 +320,7 @@ class Planner:
             pp=options.pp,
             pp_rank=options.pp_rank,
             budget_bytes=options.budget_bytes,
+            staging_bytes=options.staging_memory,
             max_decode_steps=options.max_decode_steps,
             lists_all_buckets=options.max_step_tokens is not None,
             checkpoints_in_step=options.checkpoints_in_step and options.reuse and has_states,

@@ -97,6 +97,8 @@ class Plan:
     reuse: bool = True
     """Whether there is room for the windows and states of cached prefixes."""
     budget_bytes: int | None = None
+    staging_bytes: int | None = None
+    """The part of the budget that is kept for the tiers' copies, if the plan has a size for it."""
     max_decode_steps: int = 1
     """The most steps of a loop. With 1 there are no loops."""
     lists_all_buckets: bool = True

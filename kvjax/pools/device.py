@@ -9,6 +9,7 @@ import numpy as np
 from kvjax import planning
 from kvjax.errors import PlanError, UnsupportedError
 from kvjax.planning import ModelSpec, Plan
+from kvjax.planning.options import PlanOptions
 from kvjax.planning.ram import available_ram
 from kvjax.planning.sizes import format_bytes
 from kvjax.pools.cuda_driver import Context
@@ -16,6 +17,8 @@ from kvjax.pools.cuda_driver import Context
 _log = logging.getLogger("kvjax.plan")
 
 DEFAULT_MEM_FRACTION = 0.88
+STAGING_SHARE = 32
+"""Of a budget that is read from a GPU, one part in this many is kept for the tiers' copies."""
 MIN_BALANCE = 0.9
 """The least that one device may offer, as a share of the most that any offers."""
 CPU_SHARE = 4
@@ -51,6 +54,7 @@ def plan(
     platform: str | None = None,
     mem_fraction_static: float | None = None,
     total_memory: int | str | None = None,
+    staging_memory: int | str | None = None,
     max_step_tokens: int | None = None,
     max_decode_steps: int = 1,
     request_len: int | None = None,
@@ -94,6 +98,9 @@ def plan(
             platform's plan can be allocated on CPU.
         mem_fraction_static: The share of `total_memory` that weights and cache may fill.
         total_memory: The free memory before the weights were loaded.
+        staging_memory: The part of the budget that is kept for `Tiers`, whose copies then run
+            beside the steps on an NVIDIA card. By default 1/32 of a budget that is read from the
+            card, and otherwise only what the cache leaves. Give 0 if there will be no tiers.
         max_step_tokens: The most tokens in one step; by default all that the pools hold.
         request_len: The usual length of a request, from which window and state groups are sized.
         reuse: Whether to leave room for the windows and states of cached prefixes.
@@ -132,9 +139,17 @@ def plan(
         options["total_memory"] = found.total_bytes if total_memory is None else total_memory
         if mem_fraction_static is None:
             options["mem_fraction_static"] = DEFAULT_MEM_FRACTION
+        if staging_memory is None:
+            options["staging_memory"] = _default_staging(PlanOptions.parse(options, spec))
     result = planning.plan(spec, **options)
     _log.info("%r", result)
     return result
+
+
+def _default_staging(options: PlanOptions) -> int | None:
+    if options.platform != "gpu" or not options.reuse:  # Without reuse there can be no tiers.
+        return None
+    return max(0, options.budget_bytes or 0) // STAGING_SHARE
 
 
 def device_platform() -> str:

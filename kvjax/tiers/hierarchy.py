@@ -34,7 +34,6 @@ from kvjax.tiers.placement.tiering import Policies, Tiering, check_manager
 from kvjax.tiers.placement.transfers import Agree, Copy, PrefetchPolicy, WritePolicy
 from kvjax.tiers.ram import size_host_pool
 from kvjax.tiers.ranks import choose_agreement
-from kvjax.tiers.staging import size_staging
 from kvjax.tiers.storage import Storage
 from kvjax.tiers.storage_calls import StorageCalls
 
@@ -55,8 +54,6 @@ class Tiers(Guarded):
         host_memory: The size of this process's host tier, such as `"64GiB"`.
         host_ratio: The same, as a multiple of its device pools. With neither, the ratio is 2, or
             less if that would take over a quarter of the available RAM.
-        staging_memory: On an NVIDIA card, the most device memory that copies take in order to run
-            beside the steps. By default a quarter of what is free, up to 4 GiB. It may be 0.
         storage: A folder, a Valkey or Redis URL, or a `Storage`. The manager's `weight_version`
             must then name the weights.
         write_policy: When a page is copied to the host, and from there to storage: once it is
@@ -92,7 +89,6 @@ class Tiers(Guarded):
         *,
         host_memory: int | str | None = None,
         host_ratio: float | None = None,
-        staging_memory: int | str | None = None,
         storage: str | os.PathLike[str] | Storage | None = None,
         write_policy: WritePolicy = "write_through",
         prefetch_policy: PrefetchPolicy = "timeout",
@@ -110,7 +106,6 @@ class Tiers(Guarded):
             raise InvalidArgumentError("storage_timeout must be a positive number of seconds.")
         plan, agree = manager.plan, choose_agreement(manager.plan, cache, device, agree)
         formats = page_formats(plan, device)
-        staging_bytes = size_staging(staging_memory, formats)
         super().__init__(books_of(manager).guard)
         self._manager, self._is_closed = manager, False
         self._owns_storage = not isinstance(storage, Storage)
@@ -119,7 +114,7 @@ class Tiers(Guarded):
             if storage is not None:
                 check_storable(formats)
                 self._storage = WithUnmaskedPages(open_storage(storage))
-            self._pool = pool = HostPool(plan, device, formats, num_pages, staging_bytes, agree)
+            self._pool = pool = HostPool(plan, device, formats, num_pages, agree)
 
         self._calls = None
         check_later = pool.staging.check_later if pool.staging else None

@@ -19,7 +19,7 @@ from kvjax.tiers.page_format import PageFormat, padded
 from kvjax.tiers.placement import read_ahead
 from kvjax.tiers.placement.transfers import Agree, Copy, Stage
 from kvjax.tiers.split_pages import SplitPages
-from kvjax.tiers.staging import Staging, agree_on_staging
+from kvjax.tiers.staging import Staging, agree_on_staging, size_staging
 
 logger = logging.getLogger("kvjax.tiers")
 
@@ -35,7 +35,6 @@ class HostPool(Stage):
         device: DevicePages,
         formats: Sequence[PageFormat],
         num_pages: Sequence[int],
-        staging_bytes: int,
         agree: Agree,
     ) -> None:
         self._plan, self.device, self.formats = plan, device, formats
@@ -59,7 +58,7 @@ class HostPool(Stage):
         """By arena: the device half, if pages go straight between its buffers and the host's."""
         self.staging: Staging | None = None
         if isinstance(device, CachePages) and self.arenas and all(a.mapped for a in self.arenas):
-            self.staging = Staging(plan, self.arenas, num_pages, staging_bytes)
+            self.staging = Staging(plan, self.arenas, num_pages, size_staging(plan, formats))
         capacity = agree_on_staging(self.staging.capacity if self.staging else 0, agree)
         if self.staging is not None:
             self.staging.capacity = capacity
@@ -140,6 +139,9 @@ class HostPool(Stage):
     def drop_read(self) -> None:
         if self.staging is not None:
             self.staging.drop()
+
+    def take_failed_saves(self) -> Sequence[np.ndarray]:
+        return self.staging.take_failed() if self.staging else ()
 
     def finish(self) -> None:
         if self.staging is not None:

@@ -14,7 +14,6 @@ from typing import NamedTuple
 import numpy as np
 
 from kvjax.planning.plans import Plan, arena_page_bytes
-from kvjax.planning.sizes import parse_bytes
 from kvjax.tiers import cuda_memory
 from kvjax.tiers.host_pages import Block
 from kvjax.tiers.page_format import PageFormat
@@ -26,13 +25,14 @@ _MIN_BYTES = 16 << 20
 """A smaller batch delays the steps by less than it takes to stage it."""
 
 
-def size_staging(memory: int | str | None, formats: Sequence[PageFormat]) -> int:
-    """The bytes that blocks may take on each of this process's devices."""
-    if memory is not None:
-        return 0 if memory == 0 else parse_bytes(memory, "staging_memory")
+def size_staging(plan: Plan, formats: Sequence[PageFormat]) -> int:
+    """The bytes that blocks may take on each device. With the cache's, they fit the budget."""
+    if plan.staging_bytes is not None:
+        return plan.staging_bytes
     reports = (part.device.memory_stats() or {} for each in formats for part in each.parts)
     free = [each["bytes_limit"] - each["bytes_in_use"] for each in reports if "bytes_limit" in each]
-    return min(_DEFAULT_BYTES, int(_DEFAULT_SHARE_OF_FREE * min(free, default=0)))
+    most = min(_DEFAULT_BYTES, int(_DEFAULT_SHARE_OF_FREE * min(free, default=0)))
+    return most if plan.budget_bytes is None else min(most, plan.budget_bytes - plan.total_bytes)
 
 
 def agree_on_staging(num_bytes: int, agree: Agree) -> int:
@@ -71,6 +71,8 @@ class Staging:
         self._num_recent = 0
         """How many of those follow the newest step."""
         self._arriving: list[_Batch] = []
+        self._unproven: set[Future[None]] = set()
+        """The receipts that have failed, and those that still may."""
 
     def takes(self, arena: int, size: int) -> bool:
         """Whether a batch of `size` pages is worth staging, and can be."""
@@ -129,6 +131,16 @@ class Staging:
 
     def sign(self, arena: int, host_pages: np.ndarray, receipt: Future[None] | None) -> None:
         self._receipts[arena][host_pages] = receipt
+        self._unproven = {each for each in self._unproven if not each.done() or each.exception()}
+        if receipt is not None:
+            self._unproven.add(receipt)
+
+    def take_failed(self) -> list[np.ndarray]:
+        """By arena, the host pages whose save has failed since this was last asked."""
+        failed = {each for each in self._unproven if each.done() and each.exception()}
+        self._unproven -= failed
+        lists = self._receipts if failed else [()] * len(self._receipts)
+        return [np.flatnonzero([each in failed for each in receipts]) for receipts in lists]
 
     def receipts(self, arena: int, host_pages: np.ndarray) -> set[Future[None]]:
         return set(self._receipts[arena][host_pages].tolist()) - {None}
@@ -183,3 +195,4 @@ class Staging:
         self._allocator.shutdown()
         self._arenas, self._receipts, self._arriving = [], [], []
         self._leaving.clear()
+        self._unproven.clear()

@@ -42,6 +42,16 @@ def test_json(summary):
     assert found["total_bytes"] + found["unused_bytes"] == 60 * 2**30
 
 
+def test_staging_comes_out_of_the_budget(summary, config, capsys):
+    found = summary("--staging-memory", "2g")
+    assert (found["staging_bytes"], found["total_bytes"] + found["unused_bytes"]) == (
+        2**31,
+        58 << 30,
+    )
+    assert main(["plan", config, "--memory", "60GiB", "--staging-memory", "2g"]) == 0
+    assert "for the tiers' copies" in capsys.readouterr().out
+
+
 def test_tpu_padding_is_itemised(summary):
     found = summary("--tp", "8", "--kv-dtype", "fp8", "--platform", "tpu-v6e")
     items = {item["name"]: item["num_bytes"] for item in found["items"]}

@@ -74,6 +74,27 @@ def test_the_budget_is_the_least_free_memory_less_a_reserve(monkeypatch):
     assert kvjax.plan(SPEC, "1GiB").budget_bytes == GIB
 
 
+def test_a_budget_that_is_read_from_a_gpu_keeps_room_for_the_tiers(monkeypatch):
+    use_devices(monkeypatch, memory(100, 24))
+    default, without = kvjax.plan(SPEC), kvjax.plan(SPEC, staging_memory=0)
+    assert (default.budget_bytes, default.staging_bytes) == (64 * GIB, 2 * GIB)
+    assert default.total_bytes <= 62 * GIB < without.total_bytes
+    assert default.total_bytes == kvjax.plan(SPEC, "62GiB").total_bytes
+    for options in {"memory": "1GiB"}, {"reuse": False}, {"platform": "tpu-v6e"}:
+        assert kvjax.plan(SPEC, **options).staging_bytes is None
+
+
+def test_staging_that_leaves_no_room_is_named():
+    with pytest.raises(PlanError, match=r"beside 2\.00 GiB of staging.*is 1\.00 GiB.*staging_mem"):
+        kvjax.plan(SPEC, "1GiB", staging_memory="2GiB")
+
+
+@pytest.mark.parametrize("bad", [-1, "much", False])
+def test_a_bad_size_of_staging_is_refused(bad):
+    with pytest.raises(kvjax.InvalidArgumentError, match="staging_memory"):
+        kvjax.plan(SPEC, "1GiB", staging_memory=bad)
+
+
 @pytest.mark.parametrize(
     ("pool", "unclaimed", "budget"),
     [(100, 1, 80 - 12), (25, 200, 80 - 12), (25, 25, 30 - 6)],

@@ -1,9 +1,13 @@
 """Copies that run beside the steps: no page is read before it has arrived, or reused too early."""
 
+import concurrent.futures
 import dataclasses
 import functools
+import hashlib
+import math
 import threading
 import time
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -63,11 +67,11 @@ def link(monkeypatch):
 
 
 class Server:
-    def __init__(self, plan=PLAN, cache=None, **options):
+    def __init__(self, plan=PLAN, mesh=None, staging_bytes=2**20, **options):
+        plan = dataclasses.replace(plan, staging_bytes=staging_bytes)
         self.manager = kvjax.CacheManager(plan, weight_version="v1")
-        self.cache = cache or random_cache(plan)
-        options = {"staging_memory": "1MiB", "load_threshold": 1} | options
-        self.tiers = Tiers(self.manager, self.cache, **options)
+        self.cache = random_cache(plan, mesh=mesh)
+        self.tiers = Tiers(self.manager, self.cache, **{"load_threshold": 1} | options)
 
     def __enter__(self):
         return self
@@ -152,7 +156,7 @@ def test_each_device_stages_its_own_shard(link):
     mesh = jax.sharding.Mesh([jax.devices()[:2]], ("dp", "tp"))
     plan = small_plan((FULL,), tp=2)
     link.is_open.set()
-    with Server(plan, random_cache(plan, mesh=mesh)) as server:
+    with Server(plan, mesh) as server:
         expected = server.save()
         server.until_loaded(seq := server.beside_another())
         assert (server.bytes_of(seq), link.num_bytes) == (expected, 2 * len(expected))
@@ -176,7 +180,7 @@ def test_storage_waits_for_the_save(link, tmp_path):
 
 @pytest.mark.parametrize("writer", ["the device", "the device after a reset", "storage"])
 def test_a_late_save_does_not_arrive_in_host_pages_that_were_reused(link, tmp_path, writer):
-    with Server(staging_memory=0, storage=tmp_path, **OPTIONS) as server:
+    with Server(staging_bytes=0, storage=tmp_path, **OPTIONS) as server:
         expected = server.save(OTHER)
         server.flush()
     with Server(host_memory=7 * PAGE_BYTES, storage=tmp_path, **OPTIONS) as server:
@@ -199,7 +203,7 @@ def test_a_late_save_does_not_arrive_in_host_pages_that_were_reused(link, tmp_pa
 
 
 def test_pages_in_use_wait_on_the_device_for_room_and_leave_before_they_can_be_evicted(link):
-    with Server(staging_memory=4 * PAGE_BYTES) as server:
+    with Server(staging_bytes=4 * PAGE_BYTES) as server:
         server.tiers._pool.formats[0].direct_sizes = [1, 2]
         pretend_to_run(server.manager, seq := admit(server.manager), LENGTH)
         expected = server.bytes_of(seq)
@@ -214,7 +218,7 @@ def test_pages_in_use_wait_on_the_device_for_room_and_leave_before_they_can_be_e
 
 
 def test_what_does_not_fit_goes_between_steps_and_a_long_hit_comes_in_parts(link):
-    with Server(staging_memory=4 * PAGE_BYTES) as server:
+    with Server(staging_bytes=4 * PAGE_BYTES) as server:
         server.tiers._pool.formats[0].direct_sizes = [1, 2]
         expected = server.save()
         link.is_open.set()
@@ -226,7 +230,7 @@ def test_what_does_not_fit_goes_between_steps_and_a_long_hit_comes_in_parts(link
 
 
 def test_a_save_waits_for_room_that_an_earlier_step_holds(link):
-    with Server(staging_memory=8 * PAGE_BYTES) as server:
+    with Server(staging_bytes=8 * PAGE_BYTES) as server:
         server.save()
         link.open_soon()
         expected = server.save(OTHER)
@@ -257,6 +261,58 @@ def test_a_failed_save_is_a_miss_and_is_not_stored(link, tmp_path):
     assert not list(tmp_path.rglob("*.kv"))
 
 
+@pytest.mark.parametrize("name", ["mha-bf16", "window", "recurrent"])
+def test_a_prefix_whose_save_failed_is_saved_when_it_next_runs(link, name):
+    link.fails = True
+    link.is_open.set()
+    with Server(case_plan(name)) as server:
+        server.save()
+        server.flush()
+        link.fails = False
+        kept = server.save(OTHER)
+        assert server.load() is None
+        expected = server.save()
+        assert server.load() == expected
+        server.evict()
+        assert server.load(OTHER) == kept
+
+
+def test_storage_gets_a_prefix_whose_save_failed_once_it_is_reused(link, tmp_path):
+    link.fails = True
+    link.is_open.set()
+    with Server(storage=tmp_path, **OPTIONS) as server:
+        pretend_to_run(server.manager, seq := admit(server.manager), LENGTH)
+        server.manager.release(seq)
+        server.flush()
+        link.fails = False
+        expected = server.load()
+        server.flush()
+    assert read(PLAN, tmp_path) == hashlib.sha256(expected).hexdigest()
+
+
+def test_a_save_that_failed_on_one_rank_is_forgotten_on_all(link):
+    barrier, offers = threading.Barrier(2, timeout=20), [None, None]
+    link.is_open.set()
+
+    def rank(index):
+        def agree(values):
+            offers[index] = values
+            barrier.wait()
+            least = np.min(offers, axis=0)
+            barrier.wait()
+            return least
+
+        with Server(agree=agree) as server, pytest.MonkeyPatch.context() as patch:
+            if index:
+                patch.setattr(server.tiers._pool.arenas[0], "transfer", None)
+            server.save()
+            server.flush()
+            return server.load(), server.manager.stats().tiers.host_used
+
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(rank, range(2))) == [(None, {"full": 0})] * 2
+
+
 def test_pages_that_fail_to_come_ahead_are_loaded_between_steps(link):
     link.is_open.set()
     with Server() as server:
@@ -285,7 +341,7 @@ def test_a_sequence_that_stops_waiting_leaves_nothing_held(link, end):
         assert not server.tiers._pool.staging._arriving
 
 
-@pytest.mark.parametrize("options", [{"prefetch_policy": "best_effort"}, {"staging_memory": 0}])
+@pytest.mark.parametrize("options", [{"prefetch_policy": "best_effort"}, {"staging_bytes": 0}])
 def test_options_under_which_no_sequence_waits_for_the_host(link, options):
     link.is_open.set()
     with Server(**options) as server:
@@ -293,10 +349,10 @@ def test_options_under_which_no_sequence_waits_for_the_host(link, options):
         assert server.bytes_of(server.beside_another()) == expected
 
 
-@pytest.mark.parametrize("staging_memory", [0, "1MiB"])
+@pytest.mark.parametrize("staging_bytes", [0, 2**20])
 @pytest.mark.parametrize("slip", ["out of step", "scales"])
 def test_a_slip_that_shows_after_the_save_keeps_its_pages_from_use(
-    link, tmp_path, monkeypatch, staging_memory, slip
+    link, tmp_path, monkeypatch, staging_bytes, slip
 ):
     plan = case_plan("mha-fp8_e4m3")
     begin = jax.jit(lambda cache, inputs: cache.begin(inputs)[0], donate_argnums=0)
@@ -309,7 +365,7 @@ def test_a_slip_that_shows_after_the_save_keeps_its_pages_from_use(
         server.manager.commit(step)
         server.manager.release(seq)
 
-    with Server(plan, storage=tmp_path, staging_memory=staging_memory, **OPTIONS) as server:
+    with Server(plan, storage=tmp_path, staging_bytes=staging_bytes, **OPTIONS) as server:
         monkeypatch.setattr(server.tiers._pool.device, "record", lambda *_: None)  # Still running.
         run(OTHER)
         server.flush()
@@ -338,7 +394,20 @@ def test_warming_up_compiles_every_staged_copy(link):
             assert server.until_loaded(server.beside_another()) == [0, LENGTH]
 
 
-@pytest.mark.parametrize("bad", [-1, "much"])
-def test_a_bad_size_is_refused(bad):
-    with pytest.raises(kvjax.InvalidArgumentError, match="staging_memory"):
-        Server(staging_memory=bad)
+@pytest.mark.parametrize(
+    ("options", "free_gib", "least", "most"),
+    [
+        ({"memory": "8GiB"}, 70, 0, 2**20),
+        ({"memory": "8GiB", "staging_memory": "1GiB"}, 70, 2**30, 2**30),
+        ({"memory": "1GiB", "max_total_tokens": 64}, 70, 2**30 - 2**20, 2**30),
+        ({"max_total_tokens": 64}, 70, 2**32, 2**32),
+        ({"max_total_tokens": 64}, 4, 2**30, 2**30),
+        ({"max_total_tokens": 64, "staging_memory": 0}, 70, 0, 0),
+    ],
+)
+def test_blocks_and_the_cache_fit_the_budget_together(options, free_gib, least, most):
+    plan = kvjax.plan(kvjax.ModelSpec((FULL,) * 64, 4096), **options)
+    card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": free_gib << 30, "bytes_in_use": 0})
+    size = staging.size_staging(plan, [SimpleNamespace(parts=[SimpleNamespace(device=card)])])
+    assert least <= size <= most
+    assert plan.total_bytes + size <= (plan.budget_bytes or math.inf)

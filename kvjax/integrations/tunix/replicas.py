@@ -52,7 +52,12 @@ class Replicas:
         self._num_updates = 0
         self.update(params)
         # After the weights, so that the plan sees what they leave.
-        options: dict[str, Any] = {"kv_dtype": dtype, **_STEP_LIMITS, **plan_options}
+        options: dict[str, Any] = {
+            "kv_dtype": dtype,
+            "staging_memory": 0,
+            **_STEP_LIMITS,
+            **plan_options,
+        }
         if not plan_options.keys() & {"memory", "max_total_tokens"}:
             options.setdefault("mem_fraction_static", _MEM_FRACTION)
         plan = functools.partial(kvjax.plan, config.spec, tp=meshes[0].size)

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from collections.abc import Sequence as ListOf
 from typing import get_args
 
+import numpy as np
+
 from kvjax.errors import InvalidArgumentError
 from kvjax.manager.manager import CacheManager, books_of
 from kvjax.manager.sequence import SequenceState
@@ -93,6 +95,7 @@ class Tiering:
         self._requests: dict[SequenceState, _Request] = {}
         self._newest = self.books.rows.num_created
         """Sequences up to this number have been seen before, so they are being resumed."""
+        self._num_errors_seen = 0
         self._start_empty()
         self.books.sharing.tiers = self
 
@@ -143,11 +146,31 @@ class Tiering:
                 self._advance(seq, request, is_waiting)
             elif is_waiting:
                 self._ahead.discard(seq)  # It cannot be loaded yet, so waiting would never end.
+        self._revoke_failed_saves()
         self.offloader.evict_ahead(self.books.rows)
         self._ahead.issue()
         if self.remote is not None:
             self.remote.issue()
         self.books.guard.is_changing = False
+
+    def _revoke_failed_saves(self) -> None:
+        """Forget host pages that never arrived, so that their prefix is saved when it next runs.
+
+        Ranks ask each other only after an error, which the first use of such a page is.
+        """
+        num_errors = self._stats.copy_errors + self._stats.storage_errors
+        if num_errors == self._num_errors_seen:
+            return
+        self._num_errors_seen, failed = num_errors, self._stage.take_failed_saves()
+        if self._agree(np.array([not any(map(len, failed))], np.int32))[0]:
+            return
+        self._stats.copy_errors += 1
+        for arena, ledger in enumerate(self.index.arenas):
+            is_whole = np.ones(ledger.capacity + 1, np.int32)
+            is_whole[failed[arena] if failed else []] = 0
+            lost = np.flatnonzero(self._agree(is_whole) == 0)
+            for group in (g for g, own in enumerate(self.index.ledgers) if own is ledger):
+                self.index.revoke(group, lost)
 
     def is_loading(self, seq: SequenceState) -> bool:
         request = self._requests.get(seq)
