@@ -25,6 +25,7 @@ from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.fragments import WARP_ROWS, Int, Place, thread
 from kvjax.pallas.gpu_ops import MATRIX, SCALAR, THREADS, WARPS, Ref, int_type, ptx
 from kvjax.pallas.padding import round_up
+from kvjax.pallas.registers import first_element, scalar_of
 
 DEPTH = 32
 """The axis that is summed over must be a multiple of this."""
@@ -135,10 +136,10 @@ def copy_rows(
     def start(_: Any, memory: Any, rows: Any, first_column: Any, buffer: Any, top: Any) -> None:
         i64, word = int_type(64), thread() % 8
         first = Int(llvm.ptrtoint(i64, mgpu_utils.memref_ptr(memory)))
-        first += (fragments.scalar(first_column) * size + word * word_bytes).widen()
-        place = Place(buffer, None, fragments.scalar(top) + thread() // 8, word * word_bytes)
+        first += (Int(scalar_of(first_column)) * size + word * word_bytes).widen()
+        place = Place(buffer, None, Int(scalar_of(top)) + thread() // 8, word * word_bytes)
         for number, register in enumerate(rows.registers.flat):
-            row = Int(ops.first_element(register))
+            row = Int(first_element(register))
             address = first + row.widen() * (stride * source.dtype.itemsize)
             for step in range(0, words, 8):
                 is_real = row.below(num_rows) * word.below(real_words - step, limit=8)
@@ -222,7 +223,7 @@ def any_above(matrix: Array, limits: Array) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(MATRIX, MATRIX.reduce(1)), return_type=result)
     def vote(_: Any, matrix: Any, limits: Any) -> Any:
-        above, own_limits = [], map(ops.first_element, limits.registers.flat)
+        above, own_limits = [], map(first_element, limits.registers.flat)
         for tiles, half in itertools.product(fragments.from_matrix(matrix), (0, 2)):
             numbers = [number for tile in tiles for number in tile[half : half + 2]]
             most = functools.reduce(arith.maxnumf, numbers)

@@ -24,6 +24,7 @@ from kvjax.pallas import fragments
 from kvjax.pallas.ampere import COPY, Matrix
 from kvjax.pallas.fragments import WARP_ROWS, Int, Place, thread
 from kvjax.pallas.gpu_ops import MATRIX, SCALAR, WARPS, Ref, int_type, ptx
+from kvjax.pallas.registers import numbers_of
 
 CHUNK = 32
 SCALED = 16
@@ -90,7 +91,7 @@ def put_queries(buffer: Ref, queries: Array) -> None:
         registers = queries.registers.reshape(-1, queries.shape[1] // 64)
         for down, across in itertools.product(*map(range, registers.shape)):
             four = vector.bitcast(ir.VectorType.get((4,), int_type(32)), registers[down, across])
-            words = [vector.extract(four, [], ir.DenseI64ArrayAttr.get([i])) for i in range(4)]
+            words = numbers_of([four])
             for j in range(4):
                 selector = mgpu.c(0x7632 if j % 2 else 0x5410, int_type(32))
                 pair = _permute(words[j // 2], words[j // 2 + 2], selector)

@@ -11,12 +11,12 @@ from typing import Any
 
 import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
-import numpy as np
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, llvm
 
 from kvjax.pallas.gpu_ops import MATRIX, THREADS, WARPS, int_type, ptx
+from kvjax.pallas.registers import from_numbers, numbers_of, scalar_of
 
 WARP_ROWS = 16
 """Of one product."""
@@ -62,7 +62,7 @@ class Place:
         _, rows, width = kind.shape
         self._row_bytes = width * mgpu.bytewidth(kind.element_type)
         first = Int(llvm.ptrtoint(int_type(32), mgpu_utils.memref_ptr(buffer)))
-        row = row if stage is None else scalar(stage) * rows + row
+        row = row if stage is None else Int(scalar_of(stage)) * rows + row
         self._address = first + row * self._row_bytes + byte
 
     def at(self, rows: int, num_bytes: int) -> Any:
@@ -73,10 +73,6 @@ class Place:
 def thread() -> Int:
     """Within its warpgroup."""
     return Int(mgpu.thread_idx()) % THREADS
-
-
-def scalar(array: Any) -> Int:
-    return Int(array.registers.item())
 
 
 def read(instruction: str, count: int, address: Any) -> list[Any]:
@@ -133,20 +129,9 @@ def _mma(total: list[Any], left: list[Any], right: list[Any], dtype: Any) -> lis
 def from_matrix(matrix: Any) -> list[list[list[Any]]]:
     """A thread's four numbers of each 16 x 8 tile, by slab of 64 rows and by tile."""
     pairs = matrix.registers.reshape(-1, matrix.shape[1] // 8, 2)
-
-    def numbers(pair: Any) -> list[Any]:
-        return [vector.extract(pair, [], ir.DenseI64ArrayAttr.get([i])) for i in range(2)]
-
-    return [[numbers(upper) + numbers(lower) for upper, lower in slab] for slab in pairs]
+    return [[numbers_of(tile) for tile in slab] for slab in pairs]
 
 
 def to_matrix(sums: list[list[list[Any]]]) -> Any:
-    layout, pair = MATRIX.to_mgpu(), ir.VectorType.get((2,), ir.F32Type.get())
-    registers = np.empty((len(sums), len(sums[0]), 2), object)
-    for slab, tile, half in np.ndindex(registers.shape):
-        numbers = sums[slab][tile][2 * half : 2 * half + 2]
-        registers[slab, tile, half] = vector.from_elements(pair, numbers)
-    shape = layout.registers_shape((len(sums) * WARPS * WARP_ROWS, 8 * len(sums[0])))
-    return mgpu.FragmentedArray(
-        _registers=registers.reshape(shape), _layout=layout, _is_signed=None
-    )
+    numbers = [number for slab in sums for tile in slab for number in tile]
+    return from_numbers(numbers, (len(sums) * WARPS * WARP_ROWS, 8 * len(sums[0])), MATRIX)

@@ -28,6 +28,7 @@ from kvjax.errors import UnsupportedError
 from kvjax.pallas.compat import GPU_READ_ONLY
 from kvjax.pallas.padding import round_up
 from kvjax.pallas.pages import KVPages
+from kvjax.pallas.registers import first_element
 
 Ref = Any
 Layout = Any
@@ -301,10 +302,6 @@ def int_type(bits: int) -> Any:
 
 def _element(memory: Any) -> Any:
     return ir.MemRefType(memory.type).element_type
-
-
-def first_element(register: Any) -> Any:
-    return vector.extract(register, [], ir.DenseI64ArrayAttr.get([0]))
 
 
 def as_matrix(shape: Sequence[int]) -> tuple[int, int]:

@@ -19,6 +19,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.ampere import Matrix
 from kvjax.pallas.gpu_ops import THREADS, Layout, int_type
+from kvjax.pallas.registers import from_numbers, from_registers, numbers_of, register_of
 
 BY_THREAD = ops.row_layout(1, 8)
 """Each thread holds one row."""
@@ -65,9 +66,9 @@ def get(
         bits, numbers = int_type(8 * dtype.itemsize), []
         for pointer, size in _runs(buffer, firsts, shape, layout, transposed):
             run = ir.VectorType.get((size,), bits)
-            numbers += _numbers([llvm.load(run, pointer, alignment=size * dtype.itemsize)])
+            numbers += numbers_of([llvm.load(run, pointer, alignment=size * dtype.itemsize)])
         kind, is_signed = mgpu_utils.dtype_to_ir_type(dtype), mgpu_utils.is_signed(dtype)
-        return _matrix(numbers, shape, layout).bitcast(kind, output_is_signed=is_signed)
+        return from_numbers(numbers, shape, layout).bitcast(kind, output_is_signed=is_signed)
 
     return read(matrix.buffer, _firsts(matrix, rows, transposed))
 
@@ -89,9 +90,9 @@ def put(
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), by_row, layout if len(shape) == 2 else by_row))
     def write(_: Any, buffer: Any, firsts: Any, values: Any) -> None:
-        numbers = iter(_numbers(values.registers.flat))
+        numbers = iter(numbers_of(values.registers.flat))
         for pointer, count in _runs(buffer, firsts, shape, layout, transposed):
-            run = _vector(list(itertools.islice(numbers, count)))
+            run = register_of(list(itertools.islice(numbers, count)))
             llvm.store(run, pointer, alignment=count * size)
 
     write(matrix.buffer, _firsts(matrix, rows, transposed or len(shape) == 1) + corner[1], values)
@@ -104,9 +105,11 @@ def regroup(matrices: Sequence[Array], order: Sequence[int], layout: Layout) -> 
 
     @plgpu.inline_mgpu(arg_types=(layout,) * count, return_type=[kind] * count)
     def move(_: Any, *matrices: Any) -> list[Any]:
-        numbers = _numbers([register for each in matrices for register in each.registers.flat])
+        numbers = numbers_of([register for each in matrices for register in each.registers.flat])
         groups = np.reshape(order, (count, -1))
-        return [_matrix([numbers[index] for index in group], shape, layout) for group in groups]
+        return [
+            from_numbers([numbers[index] for index in group], shape, layout) for group in groups
+        ]
 
     return move(*matrices)
 
@@ -118,8 +121,8 @@ def running_sum(values: Array, layout: Layout = BY_THREAD) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def add(_: Any, values: Any) -> Any:
-        sums = itertools.accumulate(_numbers(values.registers.flat), plus)
-        return _matrix(list(sums), values.shape, layout)
+        sums = itertools.accumulate(numbers_of(values.registers.flat), plus)
+        return from_numbers(list(sums), values.shape, layout)
 
     return add(values)
 
@@ -130,7 +133,7 @@ def store_each(ref: ops.Ref, indices: Array, values: Array, layout: Layout) -> N
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
     def write(_: Any, memory: Any, *matrices: Any) -> None:
         base = llvm.ptrtoint(int_type(64), mgpu_utils.memref_ptr(memory))
-        for pair in zip(*(_numbers(each.registers.flat) for each in matrices), strict=True):
+        for pair in zip(*(numbers_of(each.registers.flat) for each in matrices), strict=True):
             ops.ptx(_STORE, "l,r,r", base, *pair)
 
     write(ref, indices, values)
@@ -151,16 +154,16 @@ def decode_fp4(words: Array, exponents: Array, layout: Layout, decoded: Layout) 
         # This puts the thread's own exponent in the low byte of both halves, and 0 in the others.
         selector = arith.addi(arith.muli(lane, mgpu.c(0x0101, i32)), mgpu.c(0x4040, i32))
         for pair, four in zip(
-            words.registers.flat, _numbers(exponents.registers.flat), strict=True
+            words.registers.flat, numbers_of(exponents.registers.flat), strict=True
         ):
-            for word in _numbers([pair]):
+            for word in numbers_of([pair]):
                 kind = llvm.StructType.get_literal([i32] * 4)
                 pairs: Any = llvm.inline_asm(
                     kind, [word, four, selector], _FP4, "=&r," * 4 + "r,r,r"
                 )
                 parts = [llvm.extractvalue(i32, pairs, [i]) for i in range(4)]
-                registers.append(vector.bitcast(eight, _vector(parts)))
-        return _from_registers(registers, shape, decoded)
+                registers.append(vector.bitcast(eight, register_of(parts)))
+        return from_registers(registers, shape, decoded)
 
     return decode(words, exponents)
 
@@ -195,7 +198,7 @@ def invert(lower: Matrix) -> Array:
             result=llvm.StructType.get_literal([f32] * size),
         )
         numbers = [llvm.extractvalue(f32, row, [i]) for i in range(size)]
-        return _matrix(numbers, result.shape, BY_THREAD)
+        return from_numbers(numbers, result.shape, BY_THREAD)
 
     return solve(lower.buffer)
 
@@ -221,36 +224,9 @@ def _runs(
     base, bits = mgpu_utils.memref_ptr(buffer), int_type(mgpu.bitwidth(kind.element_type))
     most = 1 if transposed else 16 // mgpu.bytewidth(kind.element_type)
     for register in offsets.registers.flat:
-        numbers = _numbers([register])
+        numbers = numbers_of([register])
         for offset in numbers[::most]:
             yield (
                 mgpu_utils.getelementptr(base, [offset], bits),
                 min(most, len(numbers)),
             )
-
-
-def _numbers(registers: Any) -> list[Any]:
-    return [
-        vector.extract(register, [], ir.DenseI64ArrayAttr.get([index]))
-        for register in registers
-        for index in range(register.type.shape[0])
-    ]
-
-
-def _vector(numbers: Sequence[Any]) -> Any:
-    return vector.from_elements(ir.VectorType.get((len(numbers),), numbers[0].type), numbers)
-
-
-def _matrix(numbers: Sequence[Any], shape: tuple[int, ...], layout: Layout) -> Any:
-    size = layout.to_mgpu().vector_length
-    vectors = [_vector(numbers[first : first + size]) for first in range(0, len(numbers), size)]
-    return _from_registers(vectors, shape, layout)
-
-
-def _from_registers(vectors: Sequence[Any], shape: tuple[int, ...], layout: Layout) -> Any:
-    tiled, registers = layout.to_mgpu(), np.empty(len(vectors), object)
-    for index, each in enumerate(vectors):
-        registers[index] = each
-    is_signed = isinstance(vectors[0].type.element_type, ir.IntegerType) or None
-    registers = registers.reshape(tiled.registers_shape(shape))
-    return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=is_signed)

@@ -9,14 +9,14 @@ from typing import Any
 
 import jax.experimental.mosaic.gpu as mgpu
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.experimental.mosaic.gpu import utils as mgpu_utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import llvm, vector
+from jaxlib.mlir.dialects import llvm
 
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.gpu_ops import SCALAR, THREADS, Ref, int_type
+from kvjax.pallas.registers import from_numbers, numbers_of, scalar_of
 
 LAYOUT = ops.row_layout(1, 4)
 _BY_THREAD = LAYOUT.reduce(1)
@@ -94,7 +94,7 @@ def add_up(exchange: Ref, by_thread: Sequence[Array]) -> list[tuple[Array, Array
         i32, results = int_type(32), []
         rows = [llvm.add(_address(buffer), mgpu.c(4 * num_warps * i, i32), 0) for i in range(count)]
         within = [
-            ops.ptx(_ADD_IN_WARP, "=&r,r,r", *_numbers(array), row, result=i32)
+            ops.ptx(_ADD_IN_WARP, "=&r,r,r", *numbers_of(array.registers.flat), row, result=i32)
             for array, row in zip(arrays, rows, strict=True)
         ]
         ops.ptx("bar.sync 0;")
@@ -102,7 +102,8 @@ def add_up(exchange: Ref, by_thread: Sequence[Array]) -> list[tuple[Array, Array
             pair = llvm.StructType.get_literal([i32] * 2)
             sums = ops.ptx(_ADD_WARPS, "=&r,=&r,r,n", row, mgpu.c(num_warps, i32), result=pair)
             earlier, total = (llvm.extractvalue(i32, sums, [i]) for i in range(2))
-            results.append(_like(array, [llvm.add(earlier, own, 0)]) - array)
+            up_to_own = from_numbers([llvm.add(earlier, own, 0)], (THREADS,), _BY_THREAD)
+            results.append(up_to_own - array)
             results.append(mgpu.FragmentedArray.splat(total, (), is_signed=True))
         ops.ptx("bar.sync 0;")
         return results
@@ -131,8 +132,8 @@ def _for_each(code: str, buffer: Ref, scalar: Array, *arrays: Array) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR, *[layout] * len(arrays)))
     def emit(_: Any, buffer: Any, scalar: Any, *arrays: Any) -> None:
-        shared = _address(buffer), scalar.registers.item()
-        for own in zip(*map(_numbers, arrays), strict=True):
+        shared = _address(buffer), scalar_of(scalar)
+        for own in zip(*(numbers_of(each.registers.flat) for each in arrays), strict=True):
             ops.ptx(code, "r,r" + ",r" * len(own), *shared, *own)
 
     emit(buffer, scalar, *arrays)
@@ -140,17 +141,3 @@ def _for_each(code: str, buffer: Ref, scalar: Array, *arrays: Array) -> None:
 
 def _address(buffer: Any) -> Any:
     return llvm.ptrtoint(int_type(32), mgpu_utils.memref_ptr(buffer))
-
-
-def _numbers(array: Any) -> list[Any]:
-    return [
-        llvm.extractelement(register, mgpu.c(index, int_type(32)))
-        for register in array.registers.flat
-        for index in range(register.type.shape[0])
-    ]
-
-
-def _like(array: Any, numbers: Sequence[Any]) -> Any:
-    registers = np.empty_like(array.registers)
-    registers.flat[0] = vector.from_elements(array.registers.flat[0].type, numbers)
-    return mgpu.FragmentedArray(_registers=registers, _layout=array.layout, _is_signed=True)

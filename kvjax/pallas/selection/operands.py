@@ -18,6 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from kvjax.pallas.gpu_ops import MATRIX, Layout, int_type
+from kvjax.pallas.registers import from_registers, numbers_of
 
 ROWS = 64
 """A matrix has a multiple of these."""
@@ -53,19 +54,11 @@ def from_words(words: Array, layout: Layout, is_fp8: bool) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=result)
     def convert(_: Any, words: Any) -> Any:
-        i32, pair, tiled = (
-            int_type(32),
-            ir.VectorType.get((2,), ir.BF16Type.get()),
-            MATRIX.to_mgpu(),
-        )
+        i32, pair = int_type(32), ir.VectorType.get((2,), ir.BF16Type.get())
         loaded = words.registers.reshape(shape[0] // ROWS, -1, 2)
         registers = np.empty((len(loaded), shape[1] // 8, 2), object)
         for slab, half in np.ndindex(len(loaded), 2):
-            own: list[Any] = [
-                llvm.extractelement(vector, mgpu.c(index, i32))
-                for vector in loaded[slab, :, half]
-                for index in range(vector.type.shape[0])
-            ]
+            own = numbers_of(loaded[slab, :, half])
             if is_fp8:
                 own = [
                     llvm.inline_asm(i32, [word, mgpu.c(selector, i32)], _WIDEN, "=r,r,n")
@@ -74,7 +67,6 @@ def from_words(words: Array, layout: Layout, is_fp8: bool) -> Array:
                 ]
             for tile, word in enumerate(own):
                 registers[slab, tile, half] = mgpu_utils.bitcast(word, pair)
-        registers = registers.reshape(tiled.registers_shape(shape))
-        return mgpu.FragmentedArray(_registers=registers, _layout=tiled, _is_signed=None)
+        return from_registers(list(registers.flat), shape, MATRIX)
 
     return convert(words)

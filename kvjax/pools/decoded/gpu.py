@@ -176,10 +176,12 @@ def _as_sequences(
     )
 
     table = jnp.where(is_visible, slots.reshape(-1, count), -1)
-    lens, rows = list_ends(table), jnp.arange(len(table), dtype=jnp.int32)
+    rows = jnp.arange(len(table), dtype=jnp.int32)
     if batch.max_query_len == 1:
         # Dividing the work takes a good part of a layer's decode. This way all layers share that.
         lens = jnp.repeat(jnp.where(query.end_key > 0, count, 0), num_lists)
+    else:
+        lens = list_ends(table)
     lists = Lists(table, rows, lens, pad_axis(rows, 0, len(rows) + 1, len(rows)), 1)
 
     num_slots = kv.num_pages * kv.page_size * folded

@@ -21,6 +21,7 @@ from jaxlib.mlir.dialects import arith, llvm, nvvm
 
 from kvjax.pallas import gpu_ops as ops
 from kvjax.pallas.gpu_ops import SCALAR, WARPS, Ref, int_type, ptx
+from kvjax.pallas.registers import first_element, scalar_of
 
 TILE_ROWS = 8
 """Shared-memory matrices are tiled by this many rows, so copies move multiples of it."""
@@ -154,7 +155,9 @@ def wait(barriers: Ref, index: Array, parity: Array) -> None:
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR, SCALAR))
     def spin(_: Any, barriers: Any, index: Any, parity: Any) -> None:
-        _barrier(barriers, _value(index)).wait_parity(arith.trunci(int_type(1), _value(parity)))
+        _barrier(barriers, scalar_of(index)).wait_parity(
+            arith.trunci(int_type(1), scalar_of(parity))
+        )
 
     spin(barriers, index, parity)
 
@@ -168,7 +171,7 @@ def arrive(barriers: Ref, index: Array) -> None:
             "{ .reg .pred p; bar.warp.sync 0xffffffff; elect.sync _|p, 0xffffffff; "
             "@p mbarrier.arrive.shared::cta.b64 _, [$0]; }",
             "r",
-            llvm.ptrtoint(int_type(32), _barrier(barriers, _value(index)).get_ptr()),
+            llvm.ptrtoint(int_type(32), _barrier(barriers, scalar_of(index)).get_ptr()),
         )
 
     signal(barriers, index)
@@ -188,7 +191,7 @@ def copy_pieces(
 
     @plgpu.inline_mgpu(arg_types=(*refs, *[SCALAR] * (4 + len(rows))))
     def start(context: Any, pool: Any, buffer: Any, barriers: Any, *scalars: Any) -> None:
-        offset, barrier, read_once, tile_column, *tile_rows = map(_value, scalars)
+        offset, barrier, read_once, tile_column, *tile_rows = map(scalar_of, scalars)
         full, i32 = _barrier(barriers, barrier), int_type(32)
         # The context's own `async_copy` takes no cache policy.
         tiles = (mgpu.TileTransform(tiling.tiling),)
@@ -247,13 +250,13 @@ def copy_rows(
         fallback = llvm.ptrtoint(int_type(64), mgpu_utils.memref_ptr(pool))
         swizzle = transforms[1].swizzle
         for get, *_, to in sources.transfer_tiled(section, swizzle, sources.layout, shape, False):
-            source = ops.first_element(get(sources.registers))
+            source = first_element(get(sources.registers))
             ptx(_COPY_VECTOR, "r,l,l", llvm.ptrtoint(int_type(32), to), source, fallback)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), SCALAR))
     def hold(_: Any, barriers: Any, barrier: Any) -> None:
         """Keep the phase open until the thread's copies are done. This is no arrival."""
-        pointer = llvm.ptrtoint(int_type(32), _barrier(barriers, _value(barrier)).get_ptr())
+        pointer = llvm.ptrtoint(int_type(32), _barrier(barriers, scalar_of(barrier)).get_ptr())
         ptx("cp.async.mbarrier.arrive.shared::cta.b64 [$0];", "r", pointer)
 
     for number, own in enumerate(rows):
@@ -279,7 +282,7 @@ def any_in_warp(by_row: Array) -> Array:
 
     @plgpu.inline_mgpu(arg_types=(ops.MATRIX.reduce(1),), return_type=result)
     def vote(_: Any, by_row: Any) -> Any:
-        own = functools.reduce(arith.ori, map(ops.first_element, by_row.registers.flat))
+        own = functools.reduce(arith.ori, map(first_element, by_row.registers.flat))
         return ops.vote(own)
 
     return vote(by_row.astype(jnp.int32)) != 0
@@ -303,10 +306,6 @@ def _transforms(width: int, dtype: Any) -> tuple[Any, Any]:
     itemsize = np.dtype(dtype).itemsize
     swizzle = 64 if width * itemsize % 128 else 128
     return plgpu.TilingTransform((TILE_ROWS, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
-
-
-def _value(scalar: Any) -> Any:
-    return scalar.registers.item()
 
 
 def _barrier(barriers: Any, index: Any) -> Any:
