@@ -1,6 +1,5 @@
 """Copies that run beside the steps: no page is read before it has arrived, or reused too early."""
 
-import concurrent.futures
 import dataclasses
 import functools
 import hashlib
@@ -21,6 +20,7 @@ from kvjax.tiers import Tiers, cuda_memory, page_format, staging
 from kvjax.tiers.placement import read_ahead
 from tests.support.mapped_memory import use_mapped_pages
 from tests.support.specs import FULL
+from tests.support.thread_ranks import run_ranks
 from tests.support.tier_caches import (
     PROMPT,
     admit,
@@ -291,17 +291,9 @@ def test_storage_gets_a_prefix_whose_save_failed_once_it_is_reused(link, tmp_pat
 
 
 def test_a_save_that_failed_on_one_rank_is_forgotten_on_all(link):
-    barrier, offers = threading.Barrier(2, timeout=20), [None, None]
     link.is_open.set()
 
-    def rank(index):
-        def agree(values):
-            offers[index] = values
-            barrier.wait()
-            least = np.min(offers, axis=0)
-            barrier.wait()
-            return least
-
+    def rank(index, agree):
         with Server(agree=agree) as server, pytest.MonkeyPatch.context() as patch:
             if index:
                 patch.setattr(server.tiers._pool.arenas[0], "transfer", None)
@@ -309,8 +301,7 @@ def test_a_save_that_failed_on_one_rank_is_forgotten_on_all(link):
             server.flush()
             return server.load(), server.manager.stats().tiers.host_used
 
-    with concurrent.futures.ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(rank, range(2))) == [(None, {"full": 0})] * 2
+    assert run_ranks(rank) == [(None, {"full": 0})] * 2
 
 
 def test_pages_that_fail_to_come_ahead_are_loaded_between_steps(link):

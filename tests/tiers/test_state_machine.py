@@ -1,11 +1,8 @@
 """The manager's state machine with tiers on, and with transfers that end late or fail."""
 
 import collections
-import concurrent.futures
 import random
-import threading
 
-import numpy as np
 import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -23,6 +20,7 @@ from kvjax.tiers import storage_calls
 from kvjax.tiers.placement import offload, read_ahead, remote
 from kvjax.tiers.placement.host_index import HostIndex
 from tests.support.simulation import MODELS, tiny_plan
+from tests.support.thread_ranks import run_ranks
 from tests.support.tiered_ops import MemoryStorage, TieredOps
 
 seeds = st.integers(0, 2**32).map(random.Random)
@@ -129,17 +127,7 @@ def test_the_model_notices_broken_tiers(monkeypatch, owner, name, broken):
 
 
 def test_ranks_with_different_faults_and_delays_decide_alike():
-    num_ranks = 2
-    barrier, offers = threading.Barrier(num_ranks, timeout=60), [None] * num_ranks
-
-    def rank(index):
-        def agree(values):
-            offers[index] = values
-            barrier.wait()
-            least = np.min(offers, axis=0)
-            barrier.wait()
-            return least
-
+    def rank(index, agree):
         tiers = {"storage": MemoryStorage(), "agree": agree, "host_ratio": 1 + index}
         plan, rng = tiny_plan("full+window", page_size=2), random.Random(1)
         sim, states = TieredOps(plan, tiers, fault_rate=0.04 * index, fault_seed=index), []
@@ -149,8 +137,7 @@ def test_ranks_with_different_faults_and_delays_decide_alike():
         sim.drain()
         return states, sim.seen
 
-    with concurrent.futures.ThreadPoolExecutor(num_ranks) as threads:
-        (states, seen), other = threads.map(rank, range(num_ranks))
+    (states, seen), other = run_ranks(rank)
     assert (states, seen) == other
     # Rank 0 had no fault of its own.
     assert {"copy_errors", "storage_errors", "storage_hit_tokens"} <= set(+seen)
