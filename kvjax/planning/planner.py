@@ -71,13 +71,13 @@ class Planner:
         budget = self.options.budget_bytes
         if budget is None and self.options.max_total_tokens is None:
             raise InvalidArgumentError("Give memory, max_total_tokens or both.")
-        limit = MAX_BYTES if budget is None else budget - (self.options.staging_memory or 0)
+        limit = (MAX_BYTES if budget is None else budget) - (self.options.staging_memory or 0)
         usable = largest(max(0, limit), lambda usable: self._fits(self.counts(usable), limit))
         counts = self.counts(usable)
         if not _is_viable(counts):
             counts = self._smallest_counts()
         if not self._fits(counts, limit):
-            raise self._shortfall(counts, limit if budget is None else budget)
+            raise self._shortfall(counts, limit)
         wanted = self.options.max_total_tokens
         if budget is None and wanted and counts.num_tokens <= wanted - self.options.page_size:
             self._check_addressable(wanted)
@@ -246,7 +246,8 @@ class Planner:
             "max_window_tokens, max_mamba_cache_size and the ratios."
         )
 
-    def _shortfall(self, counts: Counts, budget: int) -> PlanError:
+    def _shortfall(self, counts: Counts, limit: int) -> PlanError:
+        """`limit` is what the budget leaves to the cache."""
         needed = int(self._needed_bytes(counts))
         remedies = ["give more memory", "use a smaller kv_dtype or page_size", "raise tp"]
         given = (
@@ -259,13 +260,12 @@ class Planner:
         remedies += [f"lower {name}" for name in given if getattr(self.options, name)]
         if self.options.mem_fraction_static:
             remedies.append("raise mem_fraction_static")
-        staging = self.options.staging_memory
+        staging, short = self.options.staging_memory or 0, needed - limit
         beside = f" beside {format_bytes(staging)} of staging" if staging else ""
-        short = needed + (staging or 0) - budget
         return PlanError(
             f"The smallest cache for this model needs {format_bytes(needed)}{beside}, but the "
-            f"budget is {format_bytes(budget)}: {format_bytes(short)} ({short:,} bytes) short. "
-            f"To make it fit, {', '.join(remedies[:-1])}, or {remedies[-1]}."
+            f"budget is {format_bytes(limit + staging)}: {format_bytes(short)} ({short:,} bytes) "
+            f"short. To make it fit, {', '.join(remedies[:-1])}, or {remedies[-1]}."
         )
 
     def _step_tokens(self, counts: Counts, num_requests: int) -> int:

@@ -140,8 +140,8 @@ class HostPool(Stage):
         if self.staging is not None:
             self.staging.drop()
 
-    def take_failed_saves(self) -> Sequence[np.ndarray]:
-        return self.staging.take_failed() if self.staging else ()
+    def take_failed_saves(self) -> dict[int, np.ndarray]:
+        return self.staging.take_failed() if self.staging else {}
 
     def finish(self) -> None:
         if self.staging is not None:

@@ -135,12 +135,14 @@ class Staging:
         if receipt is not None:
             self._unproven.add(receipt)
 
-    def take_failed(self) -> list[np.ndarray]:
-        """By arena, the host pages whose save has failed since this was last asked."""
+    def take_failed(self) -> dict[int, np.ndarray]:
+        """For each arena with any: the host pages whose save has failed since the last call."""
         failed = {each for each in self._unproven if each.done() and each.exception()}
+        if not failed:
+            return {}
         self._unproven -= failed
-        lists = self._receipts if failed else [()] * len(self._receipts)
-        return [np.flatnonzero([each in failed for each in receipts]) for receipts in lists]
+        found = (np.flatnonzero([each in failed for each in own]) for own in self._receipts)
+        return {arena: pages for arena, pages in enumerate(found) if len(pages)}
 
     def receipts(self, arena: int, host_pages: np.ndarray) -> set[Future[None]]:
         return set(self._receipts[arena][host_pages].tolist()) - {None}

@@ -127,12 +127,13 @@ class HostIndex(TreeListener):
 
     # Removing pages.
 
-    def revoke(self, group: int, pages: np.ndarray) -> None:
+    def revoke(self, arena: int, pages: np.ndarray) -> None:
         """Forget host pages wherever they are. This scans the tree: it is for failed copies."""
-        for node in list(self.tree.nodes()):
-            if node.host_pages and (found := np.isin(node.host_pages[group], pages)).any():
-                self._drop(node, group, np.flatnonzero(found))
-                self._tidy(node)
+        for group in self._groups[self.arenas[arena]]:
+            for node in list(self.tree.nodes()):
+                if node.host_pages and (found := np.isin(node.host_pages[group], pages)).any():
+                    self._drop(node, group, np.flatnonzero(found))
+                    self._tidy(node)
 
     def forget(self, nodes: list[Node]) -> None:
         """Free the host pages of a branch, and remove those of its nodes that had no others."""

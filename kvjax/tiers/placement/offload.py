@@ -216,10 +216,8 @@ class Offloader(TreeListener):
             self.stats.loaded_pages += sum(len(load.host_pages) for load in loads)
         else:
             self.stats.copy_errors += 1
-            for group in sorted({save.group for save in saves}):
-                self.index.revoke(
-                    group, np.concatenate([s.host_pages for s in saves if s.group == group])
-                )
+            for arena, _, host_pages in self._copies(saves):
+                self.index.revoke(arena, host_pages)
         for group, _, host_pages, write in saves:
             if succeeded and self.remote is not None and write is not None:
                 self.remote.write(group, *write)
@@ -227,13 +225,14 @@ class Offloader(TreeListener):
         return succeeded
 
     def _dispatch(self, loads: Sequence[Copy]) -> None:
-        offloads = [
-            Copy(self.plan.groups[save.group].arena, save.device_pages, save.host_pages)
-            for save in self._saves[self._num_dispatched :]
-        ]
+        offloads = self._copies(self._saves[self._num_dispatched :])
         self._num_dispatched = len(self._saves)
         if offloads or loads:
-            self._has_failed |= not self.copier(_by_arena(offloads), _by_arena(loads))
+            self._has_failed |= not self.copier(offloads, _by_arena(loads))
+
+    def _copies(self, saves: Sequence[_Save]) -> list[Copy]:
+        groups = self.plan.groups
+        return _by_arena([Copy(groups[s.group].arena, s.device_pages, s.host_pages) for s in saves])
 
     def _writer(self) -> Remote | None:
         return self.remote if self.remote is not None and self.remote.is_enabled else None

@@ -162,15 +162,13 @@ class Tiering:
         if num_errors == self._num_errors_seen:
             return
         self._num_errors_seen, failed = num_errors, self._stage.take_failed_saves()
-        if self._agree(np.array([not any(map(len, failed))], np.int32))[0]:
+        if self._agree(np.array([not failed], np.int32))[0]:
             return
         self._stats.copy_errors += 1
         for arena, ledger in enumerate(self.index.arenas):
             is_whole = np.ones(ledger.capacity + 1, np.int32)
-            is_whole[failed[arena] if failed else []] = 0
-            lost = np.flatnonzero(self._agree(is_whole) == 0)
-            for group in (g for g, own in enumerate(self.index.ledgers) if own is ledger):
-                self.index.revoke(group, lost)
+            is_whole[failed.get(arena, [])] = 0
+            self.index.revoke(arena, np.flatnonzero(self._agree(is_whole) == 0))
 
     def is_loading(self, seq: SequenceState) -> bool:
         request = self._requests.get(seq)

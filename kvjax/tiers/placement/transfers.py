@@ -51,12 +51,12 @@ class Stage:
     def drop_read(self) -> None:
         """Forget what was read."""
 
-    def take_failed_saves(self) -> Sequence[np.ndarray]:
-        """By arena, if any: host pages whose save was dispatched and then failed on this rank.
+    def take_failed_saves(self) -> dict[int, np.ndarray]:
+        """For each arena with any: host pages whose dispatched save has failed on this rank.
 
         Each is reported once, unless it has been written again by then.
         """
-        return ()
+        return {}
 
     def finish(self) -> None:
         """Wait until no copy is under way beside the steps."""
