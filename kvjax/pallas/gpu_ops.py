@@ -66,7 +66,7 @@ def unsupported_types(*arguments: Any) -> str | None:
 def unsupported_pages(pages: KVPages) -> str | None:
     if pages.layout == "packed_latent" and pages.page_size % pages.pack:
         return f"packed MLA in {pages.dtype} needs a page size that is a multiple of {pages.pack}"
-    if type(pages) is KVPages and pages.buffers[0].dtype != pages.dtype:
+    if pages.holds_bits:
         return f"the pages hold {pages.dtype} numbers as {pages.buffers[0].dtype}"
     return None
 

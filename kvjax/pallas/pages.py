@@ -114,6 +114,11 @@ class KVPages:
         return self.layout in ("latent", "packed_latent")
 
     @property
+    def holds_bits(self) -> bool:
+        """Whether the buffers are unsigned integers that stand for numbers of `dtype`."""
+        return self.buffers[0].dtype != self.dtype
+
+    @property
     def pack(self) -> int:
         """How many elements fill 32 bits."""
         return 4 // self.dtype.itemsize

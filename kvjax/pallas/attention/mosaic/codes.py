@@ -139,6 +139,10 @@ class CodedPages(KVPages):
 
     code: Code = dataclasses.field(metadata={"static": True})
 
+    @property
+    def holds_bits(self) -> bool:
+        return False
+
 
 def code_of(pages: KVPages) -> Code | None:
     return pages.code if isinstance(pages, CodedPages) else None
