@@ -92,12 +92,12 @@ class PoolLayer(Generic[P]):
                 "MLA's scale does not follow from the width of its rows. Pass the model's as "
                 "scale=; it is (qk_nope_head_dim + qk_rope_head_dim) ** -0.5 without YaRN."
             )
+        # XLA fuses this into whatever made `q`. On the result it would be a kernel of its own.
+        queries = self._or_nan(check_queries(q, heads.num_heads, heads.key_dim))
         if selected is None and self.layout.kernel_dtype:
             pages = storage.kv_pages(self.layout, self.pool.buffers)
             options = dict(**options, **self._kernel_scales(), **kernels)
-            out = paged_attention(q, pages, batch, page_offset=self.page_offset, **options)
-            return jax.tree.map(self._or_nan, out)
-        queries = check_queries(q, heads.num_heads, heads.key_dim)
+            return paged_attention(queries, pages, batch, page_offset=self.page_offset, **options)
         k_scale, v_scale = self._scale(heads.key_field), self._scale(heads.value_field)
         checked = check_options(queries, k_scale=k_scale, v_scale=v_scale, **options)
         batch = check_batch(batch, len(queries), self.layout.page_size, checked.causal)
@@ -107,7 +107,7 @@ class PoolLayer(Generic[P]):
         if not len(queries) or not len(batch.rows):
             return attend_to_nothing(queries, heads.value_dim, checked)
         op = decoded.coded_attention if selected is None else decoded.selected_attention
-        return jax.tree.map(self._or_nan, op(*args, checked, **kernels))
+        return op(*args, checked, **kernels)
 
     def select(
         self,

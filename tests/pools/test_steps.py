@@ -111,7 +111,8 @@ def test_a_traced_layer_works_within_its_group_and_is_loud_outside_it(hybrid):
         np.testing.assert_allclose(
             out, dense_attention(X, *[X * factor] * 2, lens=[5, 3]), atol=1e-5
         )
-    assert np.isnan(outs[[1, 4, 5]]).all()
+    assert np.isnan(outs[[1, 4, 5], :8]).all()
+    assert not outs[:, 8:].any()
     np.testing.assert_allclose(narrowed, dense_attention(X, X, X, lens=[5, 3], window=2), atol=1e-5)
 
 
