@@ -137,6 +137,14 @@ def _sums(arrays: list[jax.Array]) -> list[jax.Array]:
     )
 
 
+def _in_blocks(scores: jax.Array) -> jax.Array:
+    """Cut the last axis into blocks, about as many as each is long, filled up with no chance."""
+    *rows, size = scores.shape
+    width = 1 << (size.bit_length() + 1) // 2
+    padding = [(0, 0)] * len(rows) + [(0, -size % width)]
+    return jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(*rows, -1, width)
+
+
 def _as_ordered(floats: jax.Array, unsigned: np.dtype) -> jax.Array:
     """Unsigned integers of the same width that compare as the floats do, both zeros alike."""
     bits = jax.lax.bitcast_convert_type(floats, unsigned)
@@ -155,22 +163,29 @@ def draw(
     """Draw tokens from `kept`, which is what top-k and top-p have left of `logits`.
 
     The noise depends on the seed and position alone, so batching and speculation change nothing.
+    A block of the vocabulary is drawn first and then a token of it, since noise for every token
+    would cost more than all the rest.
     """
 
-    def draw_one(scores: jax.Array, position: jax.Array, seed: jax.Array) -> jax.Array:
+    def draw_one(
+        scores: jax.Array, block_totals: jax.Array, position: jax.Array, seed: jax.Array
+    ) -> jax.Array:
         key = jax.random.wrap_key_data(seed[::-1], impl="threefry2x32")
-        return jax.random.categorical(jax.random.fold_in(key, position), scores)
+        first, second = jax.random.split(jax.random.fold_in(key, position))
+        block = jax.random.categorical(first, jnp.log(block_totals))
+        return block * scores.shape[1] + jax.random.categorical(second, scores[block])
 
     top, coldness = logits.max(-1, keepdims=True), _coldness(settings)
-    scores = _gaps(kept, top) * coldness
-    drawn = jax.vmap(jax.vmap(draw_one, (0, 0, None)))(scores, positions, settings[:, :2])
+    gaps = _gaps(logits, top)
+    kinds = [_in_blocks(each) for each in (gaps, gaps * coldness, _gaps(kept, top) * coldness)]
+    by_block = _sums([jnp.exp(each) for each in kinds])
+    draw_all = jax.vmap(jax.vmap(draw_one, (0, 0, 0, None)))
+    drawn = draw_all(kinds[2], by_block[2], positions, settings[:, :2])
     is_greedy = _setting(settings, "temperature")[..., 0] == 0
     token_ids = jnp.where(is_greedy, logits.argmax(-1), drawn)
 
-    gaps = _gaps(logits, top)
     gap = _gaps(jnp.take_along_axis(logits, token_ids[..., None], axis=-1), top)[..., 0]
-    score = gap * coldness[..., 0]
-    totals = _sums([jnp.exp(each) for each in (gaps, gaps * coldness, scores)])
+    score, totals = gap * coldness[..., 0], _sums(by_block)
     raw = gap - jnp.log(totals[0])
     tempered = jnp.where(is_greedy, raw, score - jnp.log(totals[1]))
     sampled = jnp.where(is_greedy, 0, score - jnp.log(totals[2]))

@@ -102,7 +102,7 @@ def test_samples_of_different_seeds_are_independent():
     assert agreement.mean() < 0.04
     assert agreement.max() <= 0.5
     assert draw(1, 3) == groups[1][:3]
-    assert draw(7, 1) == [(87, 19, 79, 16, 54, 40, 76, 34)]
+    assert draw(7, 1) == [(14, 28, 78, 44, 77, 67, 0, 8)]
 
 
 def test_forks_prefill_once_even_without_the_prefix_cache():

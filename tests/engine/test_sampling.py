@@ -89,6 +89,16 @@ def test_tokens_come_as_often_as_their_sampled_logprobs_say(options, expected):
     np.testing.assert_allclose(shares, np.array(expected)[choice.last], rtol=1e-5)
 
 
+@pytest.mark.parametrize("size", [1, 2, 16, 37])
+def test_every_token_comes_as_often_as_it_should_in_whole_and_partial_blocks(size):
+    shares = np.random.default_rng(size).dirichlet(np.ones(size))
+    logits = np.tile(np.log(shares).astype(np.float32), (20_000, 1))
+    choice = sample(logits, [Sampling(temperature=1)] * len(logits))
+    expected = shares * len(logits)
+    errors = np.bincount(choice.last, minlength=size) - expected
+    assert (abs(errors) < 4 * np.sqrt(expected) + 1).all()
+
+
 def test_nothing_is_sorted():
     def program(logits):
         return sample(logits, [Sampling(temperature=1, top_k=5, top_p=0.5)])
