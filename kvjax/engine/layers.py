@@ -12,6 +12,10 @@ from kvjax.engine.config import ModelConfig
 
 Angles = tuple[jax.Array, jax.Array]
 
+_GPU_UNROLL = 5
+"""The most layers in one turn of a decode step's loop. They share attention's schedule, which is
+some ten kernels. More would gain about 1%, and take longer to compile."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Weight:
@@ -91,14 +95,17 @@ class Layers(nnx.Module):
     ) -> tuple[jax.Array, kvjax.KVCache]:
         Carry = tuple[jax.Array, kvjax.KVCache]
 
-        def run_layer(carry: Carry, item: tuple[Layers, jax.Array]) -> tuple[Carry, None]:
-            (x, cache), (block, layer) = carry, item
+        def run_layer(index: jax.Array, carry: Carry) -> Carry:
+            (x, cache), layer = carry, self.layers.start + index
+            # An unrolled scan over the weights would copy those of each turn.
+            block = jax.tree.map(lambda w: w.at[index].get(wrap_negative_indices=False), self)
             mixed, cache = block.mix(block.attention_norm(x), cache, layer, batch, angles)
             x = x + mixed
-            return (x + block.mlp(block.mlp_norm(x)), cache), None
+            return x + block.mlp(block.mlp_norm(x)), cache
 
-        layers = jnp.arange(self.layers.start, self.layers.stop)
-        return jax.lax.scan(run_layer, (x, cache), (self, layers))[0]
+        most = _GPU_UNROLL if batch.bucket.is_decode and jax.default_backend() == "gpu" else 1
+        unroll = max(count for count in range(1, most + 1) if len(self.layers) % count == 0)
+        return jax.lax.fori_loop(0, len(self.layers), run_layer, (x, cache), unroll=unroll)
 
     def mlp(self, x: jax.Array) -> jax.Array:
         gate, up = jnp.split(self.gate_up(x).reshape(len(x), self.mlp_groups, -1), 2, axis=-1)

@@ -26,8 +26,12 @@ _MAX_COMPILERS = 16
     jax.jit,
     static_argnames="structure",
     donate_argnames="cache",
-    # On GPU, plain cuBLAS calls absorb the residual sums and read a scan's weights in place.
-    compiler_options={"xla_gpu_enable_triton_gemm": False},
+    compiler_options={
+        # On GPU, plain cuBLAS calls absorb the residual sums and read a loop's weights in place.
+        "xla_gpu_enable_triton_gemm": False,
+        # This pass counts a pool that is written in place twice, and then recomputes to make room.
+        "xla_disable_hlo_passes": "rematerialization",
+    },
 )
 def forward(
     structure: Any,
