@@ -15,7 +15,7 @@ import kvjax
 from kvjax.engine import sampler
 from kvjax.engine.model import Llama
 from kvjax.engine.requests import Request, Sampling
-from kvjax.engine.sampler import Choice, Sampler
+from kvjax.engine.sampler import Choice, Offer, Sampler
 
 _SCORED_ROWS = 256
 """Prompt tokens whose logits exist at one time. A whole step's could take gigabytes."""
@@ -40,8 +40,8 @@ def forward(
     inputs: kvjax.StepInputs,
     previous: jax.Array,
     targets: jax.Array | None = None,
-) -> tuple[kvjax.KVCache, Choice, tuple[jax.Array, jax.Array]]:
-    """Run a step. Return the greedy choice, and the logits and positions for the sampler.
+) -> tuple[kvjax.KVCache, Choice, Offer]:
+    """Run a step. Return the greedy choice, and what the sampler would choose from.
 
     With `targets` `[T]`, the choice also has the log-probability of each after its row's token.
     """
@@ -52,10 +52,11 @@ def forward(
     rows = jnp.maximum(batch.last_token_indices[:, None] - back, 0)
     hidden, cache = model.hidden(token_ids, cache, batch)
     logits = model.logits(hidden[rows.ravel()]).reshape(*rows.shape, -1)
-    choice = sampler.greedy(logits, previous)
+    offer = Offer.of(logits, batch.positions[rows])
+    choice = sampler.greedy(offer, previous)
     if targets is not None:
         choice = choice._replace(prompt_logprobs=_score(model, hidden, targets))
-    return cache, choice, (logits, batch.positions[rows])
+    return cache, choice, offer
 
 
 def _score(model: Llama, hidden: jax.Array, targets: jax.Array) -> jax.Array:
@@ -113,13 +114,13 @@ class Runner:
         if compiling := self._programs.get((inputs.bucket, targets is not None)):
             wait(compiling)  # If one has failed, the call below does too.
             compiling.clear()
-        self.cache, choice, (logits, positions) = forward(
+        self.cache, choice, offer = forward(
             self.structure, self.weights, self.cache, inputs, self._previous, targets
         )
         if requests is not None:
-            if self._sampler is None or not self._sampler.serves(requests, len(logits)):
-                self._sampler = Sampler(requests, len(logits))
-            drawn = self._sampler(logits, positions, self._previous)
+            if self._sampler is None or not self._sampler.serves(requests, len(offer.logits)):
+                self._sampler = Sampler(requests, len(offer.logits))
+            drawn = self._sampler(offer, self._previous)
             choice = drawn._replace(prompt_logprobs=choice.prompt_logprobs)
         self._previous = choice.last
         choice.packed.copy_to_host_async()
@@ -182,12 +183,12 @@ class Runner:
         # On a mesh, only the compiled step knows how its logits are split.
         if requests is not None and self._previous.sharding.num_devices == 1:
             place = self._previous.sharding if self._previous.committed else None
-            logits, positions = (
-                jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=place)
-                for each in step.out_info[2]
+            offer = jax.tree.map(
+                lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=place),
+                step.out_info[2],
             )
             draw = Sampler(requests[: bucket.num_seqs], bucket.num_seqs)
-            programs = draw.lower(logits, positions, self._previous)
+            programs = draw.lower(offer, self._previous)
             futures += [self._compilers.submit(each.compile) for each in programs]
 
     def _is_compiled(self, bucket: kvjax.Bucket, options: list[bool]) -> bool:

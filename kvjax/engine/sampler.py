@@ -1,8 +1,8 @@
 """Chooses tokens from logits on the device. Nothing here sorts the vocabulary."""
 
-import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from kvjax.engine.requests import Request
 
 _SETTINGS = np.dtype([("seed", "<u8"), ("temperature", "<f4"), ("top_p", "<f4"), ("top_k", "<u4")])
 _BITS_PER_PASS = 2
-"""More bits mean fewer passes over the logits, but each pass takes `2**bits - 1` sums."""
+"""More bits mean fewer passes over the logits, but each pass takes `2**bits` sums."""
 
 ChosenRow = tuple[list[int], list[float], list[float], list[float]]
 """One sequence's tokens, and their raw, tempered and sampled log-probabilities."""
@@ -32,9 +32,28 @@ class Choice(NamedTuple):
     def read(self) -> Iterator[ChosenRow]:
         """Wait for the step, and give each sequence's share."""
         packed = np.asarray(self.packed)
-        raw, *others = packed[1:].view(np.float32).tolist()
-        tempered, sampled = others or (raw, itertools.repeat([0.0] * packed.shape[2]))
-        return zip(packed[0].tolist(), raw, tempered, sampled, strict=False)
+        # One row at a time: a thousand lists at once would keep the garbage collector busy.
+        raw, *others = packed[1:].view(np.float32)
+        arrays = packed[0], raw, *(others or (raw, np.zeros_like(raw)))
+        return zip(*(map(np.ndarray.tolist, array) for array in arrays), strict=True)
+
+
+class Offer(NamedTuple):
+    """What a step leaves to choose from. Each array starts with the axes `[seqs, 1 + drafts]`."""
+
+    logits: jax.Array
+    positions: jax.Array
+    best: jax.Array
+    """The token with the largest logit."""
+    top: jax.Array
+    """[..., 1]: that logit."""
+    floor: jax.Array
+    """[..., 1]: the least logit that may be drawn."""
+
+    @classmethod
+    def of(cls, logits: jax.Array, positions: jax.Array) -> "Offer":
+        top = logits.max(-1, keepdims=True)
+        return cls(logits, positions, logits.argmax(-1), top, jnp.full_like(top, -jnp.inf))
 
 
 def log_probabilities(logits: jax.Array, token_ids: jax.Array) -> jax.Array:
@@ -52,9 +71,9 @@ def choose(token_ids: jax.Array, logprobs: Sequence[jax.Array], previous: jax.Ar
     )
 
 
-def greedy(logits: jax.Array, previous: jax.Array) -> Choice:
-    token_ids = logits.argmax(-1)
-    return choose(token_ids, [log_probabilities(logits, token_ids)], previous)
+def greedy(offer: Offer, previous: jax.Array) -> Choice:
+    total = jnp.exp(_gaps(offer.logits, offer.top)).sum(-1)
+    return choose(offer.best, [-jnp.log(total)], previous)
 
 
 def pack_settings(requests: Sequence[Request], num_rows: int) -> np.ndarray:
@@ -83,50 +102,62 @@ def _coldness(settings: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def keep_top_k(logits: jax.Array, settings: jax.Array) -> jax.Array:
-    """Set all but the `top_k` largest of `logits` `[seqs, 1 + drafts, vocab]` to minus infinity."""
-    top_k = _setting(settings, "top_k").astype(jnp.int32)
-    kept = _largest(logits, lambda _: jnp.int32(1), top_k)
-    return jnp.where(kept | (top_k == 0), logits, -jnp.inf)
+def top_k_floor(offer: Offer, settings: jax.Array) -> jax.Array:
+    """The floor that keeps only the `top_k` largest logits."""
+    top_k = _setting(settings, "top_k").astype(jnp.float32)
+    floor = _highest_floor(offer, None, lambda _: top_k)
+    return jnp.where(top_k == 0, offer.floor, floor)
 
 
 @jax.jit
-def keep_top_p(logits: jax.Array, settings: jax.Array) -> jax.Array:
-    """Likewise keep the fewest that hold `top_p` of the probability at the row's temperature."""
-    top_p, top = _setting(settings, "top_p"), logits.max(-1, keepdims=True)
-    coldness = _coldness(settings)
-
-    def weigh(logits: jax.Array) -> jax.Array:
-        return jnp.exp(_gaps(logits, top) * coldness)
-
+def top_p_floor(offer: Offer, settings: jax.Array) -> jax.Array:
+    """The floor that keeps the fewest that hold `top_p` of the probability at their temperature."""
+    top_p, coldness = _setting(settings, "top_p"), _coldness(settings)
     # The largest logit weighs 1, and is always kept.
-    needed = jnp.maximum(top_p * weigh(logits).sum(-1, keepdims=True), 0.5)
-    return jnp.where(_largest(logits, weigh, needed) | (top_p >= 1), logits, -jnp.inf)
+    floor = _highest_floor(offer, coldness, lambda total: jnp.maximum(top_p * total, 0.5))
+    return jnp.where(top_p >= 1, offer.floor, floor)
 
 
-def _largest(
-    logits: jax.Array, weigh: Callable[[jax.Array], jax.Array], needed: jax.Array
+def _highest_floor(
+    offer: Offer, coldness: jax.Array | None, needed: Callable[[jax.Array], jax.Array]
 ) -> jax.Array:
-    """Mark the fewest largest logits whose weights add up to `needed`, and any that tie with them.
+    """The highest floor that keeps `needed(the weight that is kept now)`. Ties with it are kept.
 
-    The cutoff is found exactly, from its highest bits to its lowest: 8 passes for 16-bit logits.
+    A token weighs its probability over the largest one, or without a `coldness`, 1. The floor is
+    found exactly, from its highest bits to its lowest: a pass over the logits for every few.
     """
-    num_bits = 8 * logits.dtype.itemsize
+    (*rows, size), dtype = offer.logits.shape, offer.logits.dtype
+    # Left to itself, XLA cuts a row into parts too short for a GPU.
+    parts = offer.logits.reshape(*rows, math.gcd(size, 32), -1)
+    num_bits = 8 * dtype.itemsize
     unsigned = np.dtype(f"uint{num_bits}")
 
-    def settle_bits(cutoff: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
+    def settle_bits(rank: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
         # Weighing again in each pass is faster than reading the weights.
-        values, cutoff = jax.lax.optimization_barrier((logits, cutoff))
-        ranks, weights = _as_ordered(values, unsigned), weigh(values)
-        trials = [cutoff | (digit << shift) for digit in range(1, 2**_BITS_PER_PASS)]
-        totals = _sums([jnp.where(ranks >= trial, weights, 0) for trial in trials])
-        for trial, total in zip(trials, totals, strict=True):
-            cutoff = jnp.where(total[..., None] >= needed, trial, cutoff)
-        return cutoff, None
+        logits, rank = jax.lax.optimization_barrier((parts, rank))
+        trials = [rank | (digit << shift) for digit in range(1, 2**_BITS_PER_PASS)]
+        floors = [offer.floor, *(_float_of_rank(trial, dtype) for trial in trials)]
+        gaps = _gaps(logits, offer.top[..., None])
+        weights = jnp.float32(1) if coldness is None else jnp.exp(gaps * coldness[..., None])
+        masked = [jnp.where(logits >= floor[..., None], weights, 0) for floor in floors]
+        total, *kept = _sums(_sums(masked))
+        for trial, weight in zip(trials, kept, strict=True):
+            rank = jnp.where(weight[..., None] >= needed(total[..., None]), trial, rank)
+        return rank, None
 
     shifts = jnp.asarray(np.arange(0, num_bits, _BITS_PER_PASS, dtype=unsigned)[::-1])
-    cutoff, _ = jax.lax.scan(settle_bits, jnp.zeros((*logits.shape[:-1], 1), unsigned), shifts)
-    return _as_ordered(logits, unsigned) >= cutoff
+    is_unrolled = jax.default_backend() == "gpu"  # Each turn of a loop would add small kernels.
+    rank, _ = jax.lax.scan(
+        settle_bits, jnp.zeros(offer.floor.shape, unsigned), shifts, unroll=is_unrolled
+    )
+    return jnp.maximum(_float_of_rank(rank, dtype), offer.floor)
+
+
+def _float_of_rank(rank: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Numbers all floats in ascending order. The ranks beyond either infinity give that one."""
+    sign = rank.dtype.type(1 << (8 * dtype.itemsize - 1))
+    value = jax.lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), dtype)
+    return jnp.where(jnp.isnan(value), jnp.where(rank >= sign, jnp.inf, -jnp.inf), value)
 
 
 def _sums(arrays: list[jax.Array]) -> list[jax.Array]:
@@ -145,22 +176,9 @@ def _in_blocks(scores: jax.Array) -> jax.Array:
     return jnp.pad(scores, padding, constant_values=-jnp.inf).reshape(*rows, -1, width)
 
 
-def _as_ordered(floats: jax.Array, unsigned: np.dtype) -> jax.Array:
-    """Unsigned integers of the same width that compare as the floats do, both zeros alike."""
-    bits = jax.lax.bitcast_convert_type(floats, unsigned)
-    sign = unsigned.type(1 << (8 * unsigned.itemsize - 1))
-    return jnp.where(bits > sign, ~bits, bits | sign)
-
-
 @jax.jit
-def draw(
-    logits: jax.Array,
-    kept: jax.Array,
-    positions: jax.Array,
-    settings: jax.Array,
-    previous: jax.Array,
-) -> Choice:
-    """Draw tokens from `kept`, which is what top-k and top-p have left of `logits`.
+def draw(offer: Offer, settings: jax.Array, previous: jax.Array) -> Choice:
+    """Draw tokens from those that reach the floor.
 
     The noise depends on the seed and position alone, so batching and speculation change nothing.
     A block of the vocabulary is drawn first and then a token of it, since noise for every token
@@ -175,16 +193,17 @@ def draw(
         block = jax.random.categorical(first, jnp.log(block_totals))
         return block * scores.shape[1] + jax.random.categorical(second, scores[block])
 
-    top, coldness = logits.max(-1, keepdims=True), _coldness(settings)
-    gaps = _gaps(logits, top)
-    kinds = [_in_blocks(each) for each in (gaps, gaps * coldness, _gaps(kept, top) * coldness)]
+    logits, coldness = offer.logits, _coldness(settings)
+    gaps = _gaps(logits, offer.top)
+    kept = jnp.where(logits >= offer.floor, gaps * coldness, -jnp.inf)
+    kinds = [_in_blocks(each) for each in (gaps, gaps * coldness, kept)]
     by_block = _sums([jnp.exp(each) for each in kinds])
     draw_all = jax.vmap(jax.vmap(draw_one, (0, 0, 0, None)))
-    drawn = draw_all(kinds[2], by_block[2], positions, settings[:, :2])
+    drawn = draw_all(kinds[2], by_block[2], offer.positions, settings[:, :2])
     is_greedy = _setting(settings, "temperature")[..., 0] == 0
-    token_ids = jnp.where(is_greedy, logits.argmax(-1), drawn)
+    token_ids = jnp.where(is_greedy, offer.best, drawn)
 
-    gap = _gaps(jnp.take_along_axis(logits, token_ids[..., None], axis=-1), top)[..., 0]
+    gap = _gaps(jnp.take_along_axis(logits, token_ids[..., None], axis=-1), offer.top)[..., 0]
     score, totals = gap * coldness[..., 0], _sums(by_block)
     raw = gap - jnp.log(totals[0])
     tempered = jnp.where(is_greedy, raw, score - jnp.log(totals[1]))
@@ -200,20 +219,19 @@ class Sampler:
         self._settings = jax.device_put(pack_settings(requests, num_rows))
         # A batch pays for a filter only if it asks. On GPU, a branch in one program would stall it.
         warm = [request.sampling for request in requests if request.sampling.temperature]
-        self._filters = [keep_top_k] * any(sampling.top_k for sampling in warm)
-        self._filters += [keep_top_p] * any(sampling.top_p < 1 for sampling in warm)
+        self._filters = [top_k_floor] * any(sampling.top_k for sampling in warm)
+        self._filters += [top_p_floor] * any(sampling.top_p < 1 for sampling in warm)
 
     def serves(self, requests: Sequence[Request], num_rows: int) -> bool:
         return num_rows == len(self._settings) and requests == self._requests
 
-    def __call__(self, logits: jax.Array, positions: jax.Array, previous: jax.Array) -> Choice:
-        """Draw each request's tokens from its row of `logits` `[seqs, 1 + drafts, vocab]`."""
-        kept = logits
-        for keep in self._filters:
-            kept = keep(kept, self._settings)
-        return draw(logits, kept, positions, self._settings, previous)
+    def __call__(self, offer: Offer, previous: jax.Array) -> Choice:
+        """Draw each request's tokens from its row."""
+        for find_floor in self._filters:
+            offer = offer._replace(floor=find_floor(offer, self._settings))
+        return draw(offer, self._settings, previous)
 
-    def lower(self, logits: Any, positions: Any, previous: jax.Array) -> list[jax.stages.Lowered]:
+    def lower(self, offer: Offer, previous: jax.Array) -> list[jax.stages.Lowered]:
         """The programs that such a call runs."""
-        filters = [keep.lower(logits, self._settings) for keep in self._filters]
-        return [*filters, draw.lower(logits, logits, positions, self._settings, previous)]
+        filters = [find_floor.lower(offer, self._settings) for find_floor in self._filters]
+        return [*filters, draw.lower(offer, self._settings, previous)]

@@ -21,12 +21,14 @@ from tests.support.tiny_models import (
 SCORED = Sampling(max_new_tokens=12, prompt_logprobs=True)
 
 
+def offer_of(logits):
+    return sampler.Offer.of(jnp.asarray(logits)[:, None], np.zeros((len(logits), 1), np.int32))
+
+
 def sample(logits, samplings):
     requests = [Request(np.zeros(1), sampling, seed) for seed, sampling in enumerate(samplings)]
     zeros = np.zeros(len(logits), np.int32)
-    return sampler.Sampler(requests, len(logits))(
-        jnp.asarray(logits)[:, None], zeros[:, None], zeros
-    )
+    return sampler.Sampler(requests, len(logits))(offer_of(logits), zeros)
 
 
 def distribution(logits, sampling):
@@ -56,9 +58,11 @@ def test_each_row_keeps_what_a_sort_would(dtype):
     expected = np.array([distribution(*pair) for pair in zip(logits, samplings, strict=True)])
 
     settings = sampler.pack_settings([Request(np.zeros(1), s, 0) for s in samplings], len(logits))
-    kept = sampler.keep_top_p(sampler.keep_top_k(logits[:, None], settings), settings)[:, 0]
+    offer = offer_of(logits)
+    offer = offer._replace(floor=sampler.top_k_floor(offer, settings))
+    kept = (logits >= sampler.top_p_floor(offer, settings)[:, 0]) & np.isfinite(logits)
     warm = [sampling.temperature > 0.01 for sampling in samplings]  # Else shares underflow.
-    np.testing.assert_array_equal(np.isfinite(kept)[warm], expected[warm] > 0)
+    np.testing.assert_array_equal(np.asarray(kept)[warm], expected[warm] > 0)
 
     choice, rows = sample(logits, samplings), np.arange(len(logits))
     raw = np.array([distribution(row, Sampling(temperature=1)) for row in logits])
@@ -104,7 +108,7 @@ def test_nothing_is_sorted():
         return sample(logits, [Sampling(temperature=1, top_k=5, top_p=0.5)])
 
     text = jax.jit(program).lower(np.zeros((1, 1000), np.float32)).as_text()
-    assert "stablehlo.while" in text
+    assert "stablehlo.optimization_barrier" in text  # The search for a floor.
     assert not any(op in text for op in ("stablehlo.sort", "chlo.top_k", "TopK"))
 
 
