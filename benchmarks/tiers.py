@@ -8,6 +8,7 @@ shuffled on the device and on the host. The model has Llama-3-8B's shape and ran
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import statistics
@@ -126,8 +127,8 @@ def drop_page_cache(folder: str) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def read_files(folder: str) -> None:
-    with ThreadPoolExecutor(8) as threads:
+def read_files(folder: str, num_threads: int = 8) -> None:
+    with ThreadPoolExecutor(num_threads) as threads:
         sum(threads.map(lambda path: len(path.read_bytes()), Path(folder).rglob("*.kv")))
 
 
@@ -161,7 +162,10 @@ def folder_rates(plan: kvjax.Plan, num_tokens: int, folder: str) -> dict[str, fl
             assert np.array_equal(sums(cache, manager.page_table(seq, 0)), expected)
             manager.release(seq)
     times |= {"first_load": loads[0], "load": statistics.median(loads[1:])}
-    times["plain_read"] = statistics.median(seconds(lambda: read_files(folder)) for _ in range(5))
+    times["plain_read"] = min(
+        statistics.median(seconds(functools.partial(read_files, folder, count)) for _ in range(5))
+        for count in (8, 16)
+    )
     store, keys = DirectoryStorage(folder), [path.stem for path in Path(folder).rglob("*.kv")]
     times["only_lookups"] = seconds(lambda: store.batch_exists(keys))
     times["only_gets_on_one_thread"] = seconds(
