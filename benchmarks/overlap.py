@@ -6,9 +6,12 @@ The clock stops when the last page has reached the host.
 Loading: 48 such requests decode, or 12, while another arrives whose first 16k tokens are on the
 host. The clock runs from its arrival until just after its first token. The peer is as many steps
 with that prefix on the device. Each figure is a median, and the two sides take turns.
+
+The pool just holds this work. Staging has what a default plan keeps for it on this device.
 """
 
 import argparse
+import functools
 import json
 import statistics
 import time
@@ -35,12 +38,16 @@ class Overlap:
         self.prompts = rng.integers(0, vocab, (num_prompts, prompt_len))
         self.prefix_len, self.long_prompt = prefix_len, rng.integers(0, vocab, prefix_len + 16)
         for_loading = num_prompts * 3 // 4 * (prompt_len + LONGEST_DECODE) + prefix_len
-        self.plan = plan = kvjax.plan(
+        sized = functools.partial(
+            kvjax.plan,
             model.config.spec,
             kv_dtype=model.dtype,
             context_len=prefix_len + LONGEST_DECODE,
-            max_total_tokens=max(num_prompts * (prompt_len + ANSWER), for_loading) + 1024,
             max_running_requests=num_prompts,
+        )
+        self.plan = plan = sized(
+            max_total_tokens=max(num_prompts * (prompt_len + ANSWER), for_loading) + 1024,
+            staging_memory=sized().staging_bytes,
         )
         cache, manager = kvjax.KVCache.create(plan), kvjax.CacheManager(plan)
         self.tiers = kvjax.Tiers(manager, cache)
@@ -134,6 +141,7 @@ def main() -> None:
         with overlap.tiers:
             overlap.warm_up()
             results = overlap.measure()
+        results["staging_bytes"] = overlap.plan.staging_bytes
         results["device"] = jax.devices()[0].device_kind
     print(json.dumps(results, indent=1))
     if args.json:

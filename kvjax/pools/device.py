@@ -17,7 +17,7 @@ from kvjax.pools.cuda_driver import Context
 _log = logging.getLogger("kvjax.plan")
 
 DEFAULT_MEM_FRACTION = 0.88
-STAGING_SHARE = 32
+STAGING_SHARE = 16
 """Of a budget that is read from a GPU, one part in this many is kept for the tiers' copies."""
 MIN_BALANCE = 0.9
 """The least that one device may offer, as a share of the most that any offers."""
@@ -99,7 +99,7 @@ def plan(
         mem_fraction_static: The share of `total_memory` that weights and cache may fill.
         total_memory: The free memory before the weights were loaded.
         staging_memory: The part of the budget that is kept for `Tiers`, whose copies then run
-            beside the steps on an NVIDIA card. By default 1/32 of a budget that is read from the
+            beside the steps on an NVIDIA card. By default 1/16 of a budget that is read from the
             card, and otherwise only what the cache leaves. Give 0 if there will be no tiers.
         max_step_tokens: The most tokens in one step; by default all that the pools hold.
         request_len: The usual length of a request, from which window and state groups are sized.

@@ -77,9 +77,9 @@ def test_the_budget_is_the_least_free_memory_less_a_reserve(monkeypatch):
 def test_a_budget_that_is_read_from_a_gpu_keeps_room_for_the_tiers(monkeypatch):
     use_devices(monkeypatch, memory(100, 24))
     default, without = kvjax.plan(SPEC), kvjax.plan(SPEC, staging_memory=0)
-    assert (default.budget_bytes, default.staging_bytes) == (64 * GIB, 2 * GIB)
-    assert default.total_bytes <= 62 * GIB < without.total_bytes
-    assert default.total_bytes == kvjax.plan(SPEC, "62GiB").total_bytes
+    assert (default.budget_bytes, default.staging_bytes) == (64 * GIB, 4 * GIB)
+    assert default.total_bytes <= 60 * GIB < without.total_bytes
+    assert default.total_bytes == kvjax.plan(SPEC, "60GiB").total_bytes
     for options in {"memory": "1GiB"}, {"reuse": False}, {"platform": "tpu-v6e"}:
         assert kvjax.plan(SPEC, **options).staging_bytes is None
 
