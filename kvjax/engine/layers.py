@@ -14,7 +14,7 @@ Angles = tuple[jax.Array, jax.Array]
 
 _GPU_UNROLL = 5
 """The most layers in one turn of a decode step's loop. They share attention's schedule, which is
-some ten kernels. More would gain about 1%, and take longer to compile."""
+some ten kernels. More would take longer to compile."""
 
 
 @dataclasses.dataclass(frozen=True)

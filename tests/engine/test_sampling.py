@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import kvjax
-from kvjax.engine import Request, Sampling, runner, sampler
+from kvjax.engine import Request, Sampling, random_model, runner, sampler
 from tests.support.tiny_models import (
+    CONFIG,
     assert_same_output,
     finish,
     make_engine,
@@ -128,6 +129,18 @@ def test_requests_of_all_kinds_share_a_batch():
     assert plain.tempered_logprobs != pytest.approx(plain.logprobs)
     assert np.greater(top_k.sampled_logprobs, top_k.tempered_logprobs).all()
     assert len({tuple(request.token_ids) for request in together}) == 4
+
+
+def test_the_loops_that_a_gpu_unrolls_give_the_same_output(monkeypatch):
+    """Eight layers take two turns of four."""
+    config, prompts = CONFIG | {"num_hidden_layers": 8}, make_prompts([5, 9])
+    sampling = Sampling(max_new_tokens=6, temperature=0.9, top_k=40, top_p=0.8, seed=1)
+    engines = [make_engine(random_model(config, dtype="float32", scan=s)) for s in (False, True)]
+    expected = engines[0].generate(prompts, sampling)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    sampler.top_k_floor.clear_cache()
+    sampler.top_p_floor.clear_cache()
+    assert_same_output(engines[1].generate(prompts, sampling), expected)
 
 
 @pytest.mark.parametrize(
