@@ -39,7 +39,7 @@ INTERNAL = {
     "CacheManager": "free_pages step_log",
     "Format": "default_top_k describe fields heads is_kv is_state shard with_options",
     "KVCache": "placement record",
-    "KVPages": "encode head_width is_latent layout locate pack",
+    "KVPages": "encode head_width holds_bits is_latent layout locate pack",
     "Plan": "all_buckets allows_trees lists_all_buckets num_tables routes stored_routes "
     "allocated_pools pool_stripes table_shape_of",
     "Role": "inputs is_attached spans_tokens",
